@@ -1,0 +1,24 @@
+//! A model as data, and what it takes to run one.
+//!
+//! A family describes its model as a [`Plan`]: a flat list of [`Op`]s over rows of tokens, with
+//! the state that they keep. A backend compiles the plan to a [`Program`], which advances
+//! [`State`]s that its caller owns.
+
+mod cache;
+mod error;
+mod memory;
+mod op;
+mod plan;
+mod program;
+mod route;
+mod shape;
+mod state;
+
+pub use cache::CacheFormat;
+pub use error::{Error, Result};
+pub use memory::{Block, HostMemory, Memory};
+pub use op::*;
+pub use plan::{Log, LogId, Node, Plan, RegisterId, Stage, Value};
+pub use program::{Program, Settings, Span, StageTimes};
+pub use route::{Route, Scoring};
+pub use state::{PAGE_ENTRIES, State, StateLayout};
