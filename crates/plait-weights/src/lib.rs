@@ -1,0 +1,17 @@
+//! Model files as named tensors.
+//!
+//! A [`Checkpoint`] maps a model's files and names its [`Tensor`]s. A [`Matrix`] is a cheap view
+//! of rows in one [`Format`], and every block format unpacks into the same [`Strip`].
+
+mod bytes;
+mod checkpoint;
+mod error;
+mod format;
+mod matrix;
+mod tensor;
+
+pub use checkpoint::{Checkpoint, Container};
+pub use error::{Error, Result};
+pub use format::{Format, Levels, Scheme, Strip};
+pub use matrix::Matrix;
+pub use tensor::Tensor;
