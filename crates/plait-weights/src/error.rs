@@ -34,6 +34,14 @@ pub enum Error {
         /// What stands in the way.
         problem: String,
     },
+    /// A model is neither on disk nor to be had from Hugging Face.
+    #[error("{model}: {problem}")]
+    Hub {
+        /// The model as it was named.
+        model: String,
+        /// Why it cannot be had.
+        problem: String,
+    },
     /// A name is not that of a weight format.
     #[error("unknown weight format {0:?}; the formats are {known}", known = crate::Format::names())]
     UnknownFormat(String),

@@ -18,6 +18,8 @@ pub(crate) enum Element {
     E2m1,
     E4m3,
     E8m0,
+    /// The shape holds no elements.
+    Empty,
     /// A type that nothing here reads, by its name.
     Other(String),
 }
@@ -27,6 +29,7 @@ impl fmt::Display for Element {
         match self {
             Element::Weights(format) => format.fmt(f),
             Element::Other(name) => f.write_str(name),
+            Element::Empty => f.write_str("empty"),
             Element::E2m1 => f.write_str("FP4 E2M1"),
             Element::E4m3 => f.write_str("FP8 E4M3"),
             Element::E8m0 => f.write_str("E8M0"),
@@ -40,7 +43,7 @@ impl fmt::Display for Element {
 pub struct Tensor {
     pub(crate) file: Arc<Path>,
     pub(crate) name: String,
-    /// Passed by [`count`], and in agreement with `bytes` unless the element is unknown.
+    /// Has a [`count`] that agrees with `bytes`, unless the element is `Empty` or `Other`.
     pub(crate) shape: Vec<usize>,
     pub(crate) element: Element,
     pub(crate) bytes: Bytes,
@@ -109,7 +112,8 @@ impl Tensor {
     }
 
     pub(crate) fn rows_and_columns(&self) -> (usize, usize) {
-        self.shape.split_last().map_or((1, 1), |(&last, leading)| (leading.iter().product(), last))
+        let columns = *self.shape.last().unwrap_or(&1);
+        (count(&self.shape).map_or(0, |count| count / columns), columns)
     }
 
     pub(crate) fn error(&self, problem: String) -> Error {

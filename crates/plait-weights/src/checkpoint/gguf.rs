@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::Checkpoint;
-use super::metadata::{ARRAY, Array, Reader, Scalar};
+use super::metadata::{ARRAY, Array, Scalar};
+use super::reader::Reader;
 use super::shards::{Split, file_name};
 use crate::bytes::Bytes;
 use crate::tensor::{Element, count};

@@ -2,6 +2,9 @@
 
 mod gguf;
 mod metadata;
+mod pickle;
+mod pth;
+mod reader;
 mod safetensors;
 pub(crate) mod shards;
 
@@ -57,7 +60,7 @@ impl Checkpoint {
         match checkpoint.container {
             Container::Gguf => gguf::load(&mut checkpoint, &file, bytes)?,
             Container::Safetensors => safetensors::load(&mut checkpoint, &file)?,
-            Container::Pth => return Err(Error::file(&file, ".pth files are not supported")),
+            Container::Pth => pth::load(&mut checkpoint, &file, &bytes)?,
             Container::ConfigOnly => checkpoint.config = Value::Object(read_json(&file)?),
         }
         let config = checkpoint.folder.join("config.json");

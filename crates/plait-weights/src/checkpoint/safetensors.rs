@@ -63,7 +63,7 @@ fn parse(file: &Arc<Path>, bytes: &Bytes) -> Result<Vec<Tensor>, String> {
         let bytes = bytes.part(data_start + start, end - start).expect("the sizes agree");
         let element = match count(&info.shape) {
             Some(_) => element(info.dtype),
-            None => Element::Other("empty".to_owned()),
+            None => Element::Empty,
         };
         Tensor { file: file.clone(), name, shape: info.shape.clone(), element, bytes }
     });

@@ -17,12 +17,13 @@ impl Matrix {
     /// `codes` is `[rows, columns / 2]` bytes with the even column in the low nibble, and `scales`
     /// is `[rows, columns / 32]` E8M0 bytes.
     pub fn from_fp4(codes: &Tensor, scales: &Tensor) -> Result<Matrix> {
-        let (rows, last) = codes.rows_and_columns();
-        let columns = match codes.element {
-            Element::I8 | Element::U8 => 2 * last,
-            Element::E2m1 => last,
+        let codes_per_element = match codes.element {
+            Element::I8 | Element::U8 => 2,
+            Element::E2m1 => 1,
             _ => return Err(codes.wrong_type("FP4 codes")),
         };
+        let (rows, elements) = codes.rows_and_columns();
+        let columns = codes_per_element * elements;
         check_blocks(codes.name(), Format::Mxfp4, columns)?;
         if !matches!(scales.element, Element::E8m0 | Element::U8) {
             return Err(scales.wrong_type("E8M0 scales"));
