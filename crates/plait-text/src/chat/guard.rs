@@ -1,0 +1,137 @@
+//! Keeps the caller's text from becoming control tokens.
+//!
+//! Searching messages for control tokens would miss those that a template assembles by joining,
+//! trimming or cutting them. So the conversation is rendered a second time, with a separator after
+//! every character that can open a marker and before every one that can close it. The markers that
+//! survive are the template's own, and the separators are dropped from the text between them.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
+
+use crate::tokenizer::Piece;
+use crate::{Error, Result, Tokenizer};
+
+/// Templates may spell a control token from one of these, as in `<|{{ role }}|>`.
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+
+/// Rare Chinese characters, which no filter trims, escapes or changes the case of.
+const SEPARATORS: std::ops::RangeInclusive<char> = '\u{20000}'..='\u{2A6D6}';
+
+pub struct Guard<'a> {
+    tokenizer: &'a Tokenizer,
+    separator: char,
+    openers: BTreeSet<char>,
+    closers: BTreeSet<char>,
+}
+
+impl<'a> Guard<'a> {
+    /// Picks a separator that the unguarded `prompt` does not contain.
+    pub fn new(tokenizer: &'a Tokenizer, prompt: &str) -> Result<Self> {
+        let taken: BTreeSet<char> =
+            prompt.chars().filter(|character| SEPARATORS.contains(character)).collect();
+        let separator = SEPARATORS.into_iter().find(|character| !taken.contains(character));
+        Ok(Self {
+            tokenizer,
+            separator: separator
+                .ok_or_else(|| Error::Text("it uses all of U+20000 to U+2A6D6".into()))?,
+            openers: tokenizer
+                .marker_spellings()
+                .filter_map(|marker| marker.chars().next())
+                .collect(),
+            closers: tokenizer
+                .marker_spellings()
+                .filter_map(|marker| marker.chars().next_back())
+                .collect(),
+        })
+    }
+
+    /// Guards every string in a template's input.
+    pub fn protect(&self, input: Map<String, Value>) -> Map<String, Value> {
+        let mut guarded = self.protect_map(&input);
+        let messages = input["messages"].as_array().into_iter().flatten();
+        for (message, entry) in
+            messages.zip(guarded["messages"].as_array_mut().into_iter().flatten())
+        {
+            let role = message["role"].as_str().unwrap_or_default();
+            if role == "assistant" {
+                for key in ["content", "reasoning_content"] {
+                    if let Some(reply) = message[key].as_str() {
+                        entry[key] = self.protect_reply(reply).into();
+                    }
+                }
+            } else if !ROLES.contains(&role) && self.is_inside_marker(role) {
+                entry["role"] = format!("{}{}", self.separator, self.protect_text(role)).into();
+            }
+        }
+        guarded
+    }
+
+    fn is_inside_marker(&self, text: &str) -> bool {
+        self.tokenizer.marker_spellings().any(|marker| marker.contains(text))
+    }
+
+    fn protect_map(&self, map: &Map<String, Value>) -> Map<String, Value> {
+        map.iter().map(|(key, value)| (self.protect_text(key), self.protect_value(value))).collect()
+    }
+
+    fn protect_value(&self, value: &Value) -> Value {
+        match value {
+            Value::String(text) => self.protect_text(text).into(),
+            Value::Array(items) => items.iter().map(|item| self.protect_value(item)).collect(),
+            Value::Object(map) => self.protect_map(map).into(),
+            other => other.clone(),
+        }
+    }
+
+    fn protect_text(&self, text: &str) -> String {
+        let mut guarded = String::with_capacity(text.len());
+        for character in text.chars() {
+            guarded.extend(self.closers.contains(&character).then_some(self.separator));
+            guarded.push(character);
+            guarded.extend(self.openers.contains(&character).then_some(self.separator));
+        }
+        guarded
+    }
+
+    /// The model wrote the markup in its own reply as tokens, and templates look for it there.
+    fn protect_reply(&self, reply: &str) -> String {
+        let guard = |piece| match piece {
+            Piece::Text(text) => self.protect_text(text),
+            Piece::Token(token) => {
+                let spelled = String::from_utf8_lossy(self.tokenizer.token_bytes(token));
+                if self.tokenizer.is_control(token) {
+                    self.protect_text(&spelled)
+                } else {
+                    spelled.into_owned()
+                }
+            }
+        };
+        self.tokenizer.split_at_markers(reply).into_iter().map(guard).collect()
+    }
+
+    /// Encodes the prompt with the template's markers only.
+    pub fn encode(&self, prompt: &str, guarded_prompt: &str) -> Result<Vec<u32>> {
+        let plain = self.tokenizer.split_at_markers(prompt);
+        let guarded = self.tokenizer.split_at_markers(guarded_prompt);
+        let is_token = |piece: &&Piece| matches!(piece, Piece::Token(_));
+        if plain.iter().filter(is_token).eq(guarded.iter().filter(is_token)) {
+            // Nothing was typed, so separators need not get the chance to disturb the text.
+            return self.tokenizer.encode_pieces(plain);
+        }
+        let cleaned: Vec<String> = guarded
+            .iter()
+            .map(|piece| {
+                if let Piece::Text(text) = piece {
+                    text.replace(self.separator, "")
+                } else {
+                    String::new()
+                }
+            })
+            .collect();
+        let pieces = guarded.iter().zip(&cleaned);
+        self.tokenizer.encode_pieces(
+            pieces.map(|(piece, text)| if is_token(&piece) { *piece } else { Piece::Text(text) }),
+        )
+    }
+}

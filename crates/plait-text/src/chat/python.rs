@@ -1,0 +1,136 @@
+//! Writes values exactly as Python does, because models were trained on that text.
+
+use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::{Error, ErrorKind};
+
+const DEEPEST_NESTING: usize = 200;
+
+pub fn error(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// Python's `str`.
+pub fn to_string(value: &Value) -> String {
+    float(value).unwrap_or_else(|| value.to_string())
+}
+
+/// A finite float in Python's notation, which turns scientific outside 1e-4 to 1e16.
+fn float(value: &Value) -> Option<String> {
+    if !value.is_number() || value.is_integer() {
+        return None;
+    }
+    let number = f64::try_from(value.clone()).ok()?;
+    let scientific = format!("{number:e}");
+    let (digits, exponent) = scientific.split_once('e')?;
+    Some(match exponent.parse::<i32>().ok()? {
+        -4..16 => format!("{number:?}"),
+        exponent => format!("{digits}e{exponent:+03}"),
+    })
+}
+
+/// transformers' `tojson` filter: `json.dumps`, by default without escaping other scripts.
+pub fn to_json(
+    value: &Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    let indent = match options.get::<Option<Value>>("indent")? {
+        Some(text) if text.kind() == ValueKind::String => Some(text.to_string()),
+        Some(width) => Some(" ".repeat(u8::try_from(width)?.into())),
+        None => None,
+    };
+    let (comma, colon) = match options.get::<Option<Value>>("separators")? {
+        Some(pair) => {
+            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
+        }
+        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+    };
+    let mut writer = JsonWriter {
+        ensure_ascii: options
+            .get::<Option<bool>>("ensure_ascii")?
+            .or(ensure_ascii)
+            .unwrap_or(false),
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        indent,
+        comma,
+        colon,
+        json: String::new(),
+    };
+    options.assert_all_used()?;
+    writer.value(value, 0)?;
+    Ok(writer.json)
+}
+
+struct JsonWriter {
+    ensure_ascii: bool,
+    sort_keys: bool,
+    indent: Option<String>,
+    comma: String,
+    colon: String,
+    json: String,
+}
+
+impl JsonWriter {
+    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        match value.kind() {
+            ValueKind::None => self.json.push_str("null"),
+            ValueKind::Bool => self.json.push_str(if value.is_true() { "true" } else { "false" }),
+            ValueKind::Number => self.json.push_str(&to_string(value)),
+            ValueKind::String => self.string(&value.to_string()),
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
+                self.container(value, depth)?
+            }
+            other => return Err(error(format!("cannot write {other} as JSON"))),
+        }
+        Ok(())
+    }
+
+    fn container(&mut self, container: &Value, depth: usize) -> Result<(), Error> {
+        if depth > DEEPEST_NESTING {
+            return Err(error(format!("JSON is nested more than {DEEPEST_NESTING} deep")));
+        }
+        let is_map = container.kind() == ValueKind::Map;
+        let mut items: Vec<Value> = container.try_iter()?.collect();
+        if is_map && self.sort_keys {
+            items.sort();
+        }
+        self.json.push(if is_map { '{' } else { '[' });
+        for (index, item) in items.iter().enumerate() {
+            if index > 0 {
+                self.json.push_str(&self.comma);
+            }
+            self.new_line(depth + 1);
+            if is_map {
+                self.string(&item.to_string());
+                self.json.push_str(&self.colon);
+                self.value(&container.get_item(item)?, depth + 1)?;
+            } else {
+                self.value(item, depth + 1)?;
+            }
+        }
+        if !items.is_empty() {
+            self.new_line(depth);
+        }
+        self.json.push(if is_map { '}' } else { ']' });
+        Ok(())
+    }
+
+    fn new_line(&mut self, depth: usize) {
+        if let Some(indent) = &self.indent {
+            self.json.push('\n');
+            self.json.push_str(&indent.repeat(depth));
+        }
+    }
+
+    fn string(&mut self, text: &str) {
+        for character in serde_json::Value::from(text).to_string().chars() {
+            if self.ensure_ascii && character > '~' {
+                self.json.extend(
+                    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")),
+                );
+            } else {
+                self.json.push(character);
+            }
+        }
+    }
+}
