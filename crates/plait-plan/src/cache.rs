@@ -71,7 +71,9 @@ impl CacheFormat {
     pub fn decode(self, entry: &[u8], width: usize, columns: Range<usize>, values: &mut [f32]) {
         match self {
             Self::F32 => values.copy_from_slice(&bytemuck::cast_slice(entry)[columns]),
-            Self::F16 => bytemuck::cast_slice::<u8, f16>(entry)[columns].convert_to_f32_slice(values),
+            Self::F16 => {
+                bytemuck::cast_slice::<u8, f16>(entry)[columns].convert_to_f32_slice(values)
+            }
             Self::Q8 => {
                 let (codes, scales) = Self::q8_parts(entry, width);
                 for (value, column) in values.iter_mut().zip(columns) {

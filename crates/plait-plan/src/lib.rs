@@ -6,16 +6,19 @@
 
 mod cache;
 mod error;
+mod interpreter;
 mod memory;
 mod op;
 mod plan;
 mod program;
+pub mod rewrite;
 mod route;
 mod shape;
 mod state;
 
 pub use cache::CacheFormat;
 pub use error::{Error, Result};
+pub use interpreter::Interpreter;
 pub use memory::{Block, HostMemory, Memory};
 pub use op::*;
 pub use plan::{Log, LogId, Node, Plan, RegisterId, Stage, Value};

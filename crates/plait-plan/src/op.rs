@@ -80,7 +80,9 @@ impl Op {
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {
             Op::Embed(weights) | Op::Linear { weights, .. } => vec![weights],
-            Op::Experts(all) => all.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect(),
+            Op::Experts(all) => {
+                all.experts.iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect()
+            }
             _ => Vec::new(),
         }
     }

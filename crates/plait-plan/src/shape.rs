@@ -82,10 +82,14 @@ pub(crate) fn output_width(plan: &Plan, op: &Op, inputs: &[usize]) -> Checked<us
         (Op::Angles(frequencies), []) => 2 * frequencies.len(),
         (Op::Rope(rope), &[x, angles]) => {
             let pairs = angles / 2;
-            let distance = if let Pairing::Apart(distance) = rope.pairing { distance } else { pairs };
+            let distance =
+                if let Pairing::Apart(distance) = rope.pairing { distance } else { pairs };
             let end = rope.start.saturating_add(distance).saturating_add(pairs);
             require!(
-                divides(rope.head, x) && divides(2, angles) && distance >= pairs && end <= rope.head,
+                divides(rope.head, x)
+                    && divides(2, angles)
+                    && distance >= pairs
+                    && end <= rope.head,
                 "{rope:?} turns {pairs} pairs in a row of {x}"
             );
             x

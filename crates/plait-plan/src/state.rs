@@ -81,7 +81,8 @@ impl StateLayout {
     fn most_pages(&self, log: &Log, tokens: usize) -> usize {
         let all = (tokens / log.stride).div_ceil(PAGE_ENTRIES);
         // A step holds its first token's window and its own entries, which may straddle a page.
-        let in_window = |window| (window + self.settings.max_rows).div_ceil(PAGE_ENTRIES) + 1;
+        let in_window =
+            |window: usize| (window + self.settings.max_rows).div_ceil(PAGE_ENTRIES) + 1;
         log.window.map_or(all, |window| all.min(in_window(window)))
     }
 }

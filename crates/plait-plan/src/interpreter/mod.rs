@@ -1,0 +1,154 @@
+//! The definition of every operation: one token at a time, one number at a time, in `f64`.
+//!
+//! Values are rounded to `f32` between operations and in registers, and to the cache's format in
+//! logs. Fast backends are tested against this one, and this one against upstream models.
+
+mod rows;
+mod sequence;
+
+use std::{mem, time::Instant};
+
+use self::sequence::Sequence;
+use crate::{
+    HostMemory, Memory, Op, Plan, Program, Result, Settings, Span, StageTimes, StateLayout,
+};
+
+/// Runs a plan slowly and plainly. Activations are always exact.
+#[derive(Debug)]
+pub struct Interpreter {
+    plan: Plan,
+    layout: StateLayout,
+    memory: HostMemory,
+    outputs: Vec<Vec<f32>>,
+    times: StageTimes,
+}
+
+impl Interpreter {
+    /// Prepares to run `plan`.
+    pub fn new(plan: &Plan, settings: &Settings) -> Self {
+        Self {
+            plan: plan.clone(),
+            layout: StateLayout::new(plan, settings),
+            memory: HostMemory::default(),
+            outputs: vec![Vec::new(); plan.outputs().len()],
+            times: StageTimes::default(),
+        }
+    }
+
+    fn read_token(&mut self, span: &Span, index: usize) {
+        let wanted = index + span.wanted >= span.tokens.len();
+        let count = if wanted { self.plan.nodes().len() } else { self.plan.stateful_prefix() };
+        let mut sequence = Sequence {
+            layout: &self.layout,
+            memory: &mut self.memory,
+            state: span.state,
+            position: span.state.position() + index,
+        };
+        let mut values: Vec<Vec<f64>> = Vec::with_capacity(count);
+        for node in &self.plan.nodes()[..count] {
+            let start = Instant::now();
+            let inputs: Vec<&[f64]> = node.inputs.iter().map(|value| &*values[value.0]).collect();
+            let row = evaluate(&node.op, &inputs, span.tokens[index], &mut sequence);
+            assert_eq!(row.len(), node.width, "the plan checked this width");
+            values.push(widen(&narrow(&row)));
+            self.times[node.stage as usize] += start.elapsed();
+        }
+        if wanted {
+            for (rows, value) in self.outputs.iter_mut().zip(self.plan.outputs()) {
+                rows.extend(narrow(&values[value.0]));
+            }
+        }
+    }
+}
+
+impl Program for Interpreter {
+    fn storage(&mut self) -> (&StateLayout, &mut dyn Memory) {
+        (&self.layout, &mut self.memory)
+    }
+
+    fn compute(&mut self, spans: &[Span]) -> Result<()> {
+        self.outputs.iter_mut().for_each(Vec::clear);
+        for span in spans {
+            (0..span.tokens.len()).for_each(|index| self.read_token(span, index));
+        }
+        Ok(())
+    }
+
+    fn output(&self, index: usize) -> &[f32] {
+        &self.outputs[index]
+    }
+
+    fn take_times(&mut self) -> StageTimes {
+        mem::take(&mut self.times)
+    }
+}
+
+fn evaluate(op: &Op, inputs: &[&[f64]], token: u32, sequence: &mut Sequence) -> Vec<f64> {
+    let x = inputs.first().copied().unwrap_or_default();
+    match op {
+        Op::Embed(table) => rows::matrix_row(table, token as usize),
+        Op::Linear { weights, groups } => rows::linear(weights, *groups, x),
+        Op::Norm(norm) => rows::norm(norm, x),
+        Op::Activate(activation) => x.iter().map(|&x| rows::activate(*activation, x)).collect(),
+        Op::Gate(gating) => rows::gate(*gating, x, inputs[1]),
+        Op::Add => x.iter().zip(inputs[1]).map(|(a, b)| a + b).collect(),
+        Op::Multiply => (0..x.len()).map(|i| x[i] * stretched(inputs[1], x.len(), i)).collect(),
+        Op::Affine { scale, bias } => {
+            (0..x.len()).map(|i| x[i] * repeated(scale, i) + repeated(bias, i)).collect()
+        }
+        Op::Slice { part, columns } => {
+            x.chunks(*part).flat_map(|part| &part[columns.clone()]).copied().collect()
+        }
+        Op::Concat(parts) => rows::concat(*parts, inputs),
+        Op::Angles(frequencies) => {
+            let angles = frequencies.iter().map(|frequency| frequency * sequence.position as f64);
+            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).collect()
+        }
+        Op::Rope(rope) => rows::rope(*rope, x, inputs[1]),
+        Op::Convolve { taps, history } => sequence.convolve(taps, *history, x),
+        Op::DeltaRule(rule) => sequence.delta_rule(rule, inputs),
+        Op::Append(log) => {
+            sequence.append(*log, x);
+            Vec::new()
+        }
+        Op::Attention(attention) => sequence.attend(attention, x, inputs.get(1).copied()),
+        Op::Route(route) => {
+            let mut chosen = vec![0.0; 2 * route.count];
+            route.apply(token, &narrow(x), &mut vec![0.0; x.len()], &mut chosen);
+            widen(&chosen)
+        }
+        Op::Experts(experts) => rows::experts(experts, x, inputs[1]),
+    }
+}
+
+fn widen(row: &[f32]) -> Vec<f64> {
+    row.iter().map(|&x| f64::from(x)).collect()
+}
+
+fn narrow(row: &[f64]) -> Vec<f32> {
+    row.iter().map(|&x| x as f32).collect()
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn add_scaled(total: &mut [f64], weight: f64, row: &[f64]) {
+    total.iter_mut().zip(row).for_each(|(total, x)| *total += weight * x);
+}
+
+/// Element `i` of a constant that repeats to fill a row.
+fn repeated(constant: &[f32], i: usize) -> f64 {
+    f64::from(constant[i % constant.len()])
+}
+
+/// Element `i` of a row whose elements each cover an equal run of `width`.
+fn stretched(row: &[f64], width: usize, i: usize) -> f64 {
+    row[i / (width / row.len())]
+}
+
+fn softmax(scores: &[f64]) -> Vec<f64> {
+    let peak = scores.iter().copied().fold(f64::MIN, f64::max);
+    let total: f64 = scores.iter().map(|score| (score - peak).exp()).sum();
+    scores.iter().map(|score| (score - peak).exp() / total).collect()
+}
