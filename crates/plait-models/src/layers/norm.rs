@@ -1,0 +1,45 @@
+//! Normalisation.
+
+use plait_plan::{Norm, NormKind, Op, Value, Vector};
+
+use crate::{Result, loader::Scope};
+
+/// How a model applies RMS norms.
+#[derive(Clone, Copy)]
+pub struct RmsNorm {
+    pub epsilon: f32,
+    /// Added to the stored gains.
+    pub offset: f32,
+}
+
+impl RmsNorm {
+    pub fn new(model: Scope) -> Result<Self> {
+        Ok(Self { epsilon: model.config().number("rms_norm_eps")? as f32, offset: 0.0 })
+    }
+
+    pub fn row(self, scope: Scope, name: &str, x: Value) -> Result<Value> {
+        self.heads(scope, name, scope.width(x), x)
+    }
+
+    /// Normalises each head by itself, with gains that all heads share.
+    pub fn heads(self, scope: Scope, name: &str, head: usize, x: Value) -> Result<Value> {
+        let gain = scope.vector(name, head)?.iter().map(|gain| gain + self.offset).collect();
+        self.with_gain(scope, Some(gain), head, x)
+    }
+
+    pub fn with_gain(
+        self,
+        scope: Scope,
+        gain: Option<Vector>,
+        part: usize,
+        x: Value,
+    ) -> Result<Value> {
+        scope.op(Op::Norm(Norm { kind: NormKind::Rms, part, epsilon: self.epsilon, gain }), &[x])
+    }
+}
+
+/// Gives each head the same `length`.
+pub fn to_length(scope: Scope, length: f32, head: usize, epsilon: f32, x: Value) -> Result<Value> {
+    let gain = (length != 1.0).then(|| vec![length; head].into());
+    scope.op(Op::Norm(Norm { kind: NormKind::Unit, part: head, epsilon, gain }), &[x])
+}
