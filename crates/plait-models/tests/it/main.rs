@@ -1,0 +1,58 @@
+//! Families against upstream's logits, through the interpreter.
+
+mod upstream;
+
+use std::path::{Path, PathBuf};
+
+use plait_models::Model;
+use plait_plan::{CacheFormat, Interpreter, Plan, Program, Settings, Span};
+use plait_weights::Checkpoint;
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
+}
+
+fn reference() -> PathBuf {
+    std::env::var_os("PLAIT_REFERENCE").expect("PLAIT_REFERENCE is set").into()
+}
+
+/// What a folder holds, in order. It must hold something.
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.sort();
+    assert!(!paths.is_empty(), "{} is empty", folder.display());
+    paths
+}
+
+fn load(path: &Path) -> plait_models::Result<Model> {
+    plait_models::load(&Checkpoint::open(path)?)
+}
+
+fn settings(cache: CacheFormat, context: usize, max_rows: usize) -> Settings {
+    Settings { exact: true, cache, context, max_rows }
+}
+
+/// The logits of every token, read `chunk` tokens at a time.
+fn logits(plan: &Plan, cache: CacheFormat, tokens: &[u32], chunk: usize) -> Vec<f32> {
+    let mut program = Interpreter::new(plan, &settings(cache, tokens.len(), chunk));
+    let mut state = program.new_state().unwrap();
+    let read = |tokens: &[u32]| {
+        program.step(&mut [Span { state: &mut state, tokens, wanted: tokens.len() }]).unwrap();
+        program.output(0).to_vec()
+    };
+    tokens.chunks(chunk).flat_map(read).collect()
+}
+
+/// The largest difference, or NaN if there is one.
+fn distance(a: &[f32], b: &[f32]) -> f32 {
+    assert_eq!(a.len(), b.len());
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+/// The tokens and logits that upstream recorded for a folder, or for its GGUF file beside it.
+fn expected(model: &Path) -> (Vec<u32>, Vec<f32>) {
+    let file = Checkpoint::open(&model.with_extension("").join("expected.safetensors")).unwrap();
+    let tokens = file.tensor("tokens").unwrap().to_integers().unwrap();
+    let logits = file.tensor("logits").unwrap().to_f32().unwrap();
+    (tokens.into_iter().map(|token| token as u32).collect(), logits)
+}
