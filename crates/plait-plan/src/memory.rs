@@ -27,6 +27,8 @@ impl Block {
 pub trait Memory {
     /// A block of zeros.
     fn allocate(&mut self, bytes: usize) -> Result<Block>;
+    /// A block with the same content.
+    fn duplicate(&mut self, block: Block) -> Result<Block>;
     /// Takes a block back for reuse.
     fn free(&mut self, block: Block);
 }
@@ -87,6 +89,15 @@ impl Memory for HostMemory {
         let block = Block { arena: self.arenas.len() - 1, offset: self.used_of_last, bytes };
         self.used_of_last += bytes.next_multiple_of(CACHE_LINE);
         Ok(block)
+    }
+
+    fn duplicate(&mut self, block: Block) -> Result<Block> {
+        let copy = self.allocate(block.bytes)?;
+        match self.arenas.get_disjoint_mut([block.arena, copy.arena]) {
+            Ok([from, to]) => to[copy.range()].copy_from_slice(&from[block.range()]),
+            Err(_) => self.arenas[block.arena].copy_within(block.range(), copy.offset),
+        }
+        Ok(copy)
     }
 
     fn free(&mut self, block: Block) {

@@ -51,6 +51,12 @@ pub trait Program: Send {
         State::new(layout, memory)
     }
 
+    /// A copy of a state.
+    fn fork(&mut self, state: &State) -> Result<State> {
+        let (layout, memory) = self.storage();
+        if state.follows(layout) { state.duplicate(memory) } else { Err(Error::ForeignState) }
+    }
+
     /// Makes a state's memory available to other sequences.
     fn release(&mut self, state: State) -> Result<()> {
         let (layout, memory) = self.storage();

@@ -117,6 +117,19 @@ impl State {
         Ok(Self { layout: layout.id, position: 0, logs: logs.collect(), registers })
     }
 
+    pub(crate) fn duplicate(&self, memory: &mut dyn Memory) -> Result<Self> {
+        let registers = memory.duplicate(self.registers)?;
+        let mut copy = Self { logs: Vec::new(), registers, ..*self };
+        for pages in &self.logs {
+            let mut live = VecDeque::with_capacity(pages.live.capacity());
+            for &page in &pages.live {
+                live.push_back(memory.duplicate(page)?);
+            }
+            copy.logs.push(Pages { freed: pages.freed, live });
+        }
+        Ok(copy)
+    }
+
     /// The number of tokens read so far.
     pub fn position(&self) -> usize {
         self.position
