@@ -1,0 +1,59 @@
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+
+/// Why a model could not be loaded or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages describe the variants")]
+pub enum Error {
+    #[error("this build of plait cannot run on `{0}`; its devices are auto and cpu")]
+    UnknownDevice(String),
+    #[error("{name} must be {expected}, not {value}")]
+    OutOfRange { name: &'static str, expected: String, value: String },
+    #[error(
+        "{} does not fit in memory: it needs {} for weights and buffers and {} for a context of \
+         {context} tokens, and {} is available",
+        path.display(), size(*weights), size(*state), size(*available)
+    )]
+    TooLarge { path: PathBuf, weights: usize, state: usize, context: usize, available: usize },
+    #[error("the prompt has {tokens} tokens, more than the context of {context}")]
+    PromptTooLong { tokens: usize, context: usize },
+    #[error("the prompt is empty")]
+    EmptyPrompt,
+    #[error(
+        "{} gave logits that are not finite after {position} tokens; its weights may be damaged",
+        path.display()
+    )]
+    NotFinite { path: PathBuf, position: usize },
+    #[error("the models have different vocabularies, of {0} and {1} tokens")]
+    DifferentVocabularies(usize, usize),
+    #[error(transparent)]
+    Weights(#[from] plait_weights::Error),
+    #[error(transparent)]
+    Model(#[from] plait_models::Error),
+    #[error(transparent)]
+    Plan(#[from] plait_plan::Error),
+    #[error(transparent)]
+    Text(#[from] plait_text::Error),
+}
+
+/// A result with this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn size(bytes: usize) -> ByteSize {
+    ByteSize(bytes as u64)
+}
+
+/// Refuses a setting that is not `valid`.
+pub(crate) fn require(
+    valid: bool,
+    name: &'static str,
+    value: impl ToString,
+    expected: impl ToString,
+) -> Result<()> {
+    if valid {
+        return Ok(());
+    }
+    Err(Error::OutOfRange { name, expected: expected.to_string(), value: value.to_string() })
+}

@@ -1,0 +1,295 @@
+//! From logits to a token, without sorting or allocating.
+//!
+//! Each filter comes down to a least weight that a token must have, so tokens that tie at a
+//! filter's edge are all kept. The draw then walks the kept tokens in the order of their ids.
+
+use plait_text::SamplingDefaults;
+use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
+
+use crate::{Model, Result, error::require, logits};
+
+/// Logits are weighed or skipped in blocks of this many.
+const BLOCK: usize = 128;
+/// A million tokens this many nats below the best are together drawn once in ten million times.
+const NEGLIGIBLE: f32 = 30.0;
+
+/// How tokens are chosen: penalties apply first, then the other fields in order.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Divides the logits. Zero always takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps this many of the likeliest tokens. Zero keeps all.
+    pub top_k: usize,
+    /// Keeps the fewest tokens that hold this share of the remaining probability.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this many times as likely as the likeliest.
+    pub min_p: f32,
+    /// Divides the positive logits of tokens in the prompt or reply, and multiplies negative ones.
+    pub repetition_penalty: f32,
+    /// Is subtracted from the logit of each token in the reply.
+    pub presence_penalty: f32,
+    /// Is subtracted from a token's logit for each time that it is in the reply.
+    pub frequency_penalty: f32,
+    /// With a token's position, decides its draw.
+    pub seed: u64,
+}
+
+impl Sampling {
+    /// Always the likeliest token, with no filter or penalty.
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        repetition_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        seed: 0,
+    };
+
+    /// What the model's files recommend, or if they are silent, a temperature of 0.7 and a min-p
+    /// of 0.05.
+    pub fn recommended(model: &Model) -> Result<Self> {
+        let named = SamplingDefaults::load(model.checkpoint())?;
+        if named == SamplingDefaults::default() {
+            return Ok(Self { temperature: 0.7, min_p: 0.05, ..Self::GREEDY });
+        }
+        Ok(Self {
+            temperature: named.temperature.unwrap_or(1.0),
+            top_k: named.top_k.unwrap_or(0),
+            top_p: named.top_p.unwrap_or(1.0),
+            min_p: named.min_p.unwrap_or(0.0),
+            repetition_penalty: named.repetition_penalty.unwrap_or(1.0),
+            ..Self::GREEDY
+        })
+    }
+
+    /// Refuses values that make no sense.
+    pub fn check(&self) -> Result<()> {
+        [
+            ("the temperature", self.temperature, 0.0, 100.0),
+            ("top-p", self.top_p, 0.0, 1.0),
+            ("min-p", self.min_p, 0.0, 1.0),
+            ("the repetition penalty", self.repetition_penalty, 0.01, 100.0),
+            ("the presence penalty", self.presence_penalty, -100.0, 100.0),
+            ("the frequency penalty", self.frequency_penalty, -100.0, 100.0),
+        ]
+        .into_iter()
+        .try_for_each(|(name, value, least, most)| {
+            let valid = (least..=most).contains(&value);
+            require(valid, name, value, format_args!("from {least} to {most}"))
+        })
+    }
+}
+
+/// Chooses the tokens of one reply.
+#[derive(Debug)]
+pub struct Sampler {
+    sampling: Sampling,
+    penalties: Option<Penalties>,
+    draw: Draw,
+}
+
+impl Sampler {
+    /// A sampler for the reply to `prompt`, from rows of `vocabulary` logits.
+    pub fn new(sampling: Sampling, vocabulary: usize, prompt: &[u32]) -> Result<Self> {
+        sampling.check()?;
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = sampling;
+        let penalises = [repetition_penalty, presence_penalty, frequency_penalty] != [1., 0., 0.];
+        let penalties = penalises.then(|| Penalties::new(vocabulary, prompt));
+        Ok(Self { sampling, penalties, draw: Draw::new(vocabulary) })
+    }
+
+    /// The token at `position`, from a row of finite logits.
+    pub fn sample(&mut self, logits: &[f32], position: usize) -> u32 {
+        let sampling = &self.sampling;
+        let logits = self.penalties.as_mut().map_or(logits, |all| all.apply(logits, sampling));
+        let token = if sampling.temperature < f32::MIN_POSITIVE || sampling.top_k == 1 {
+            logits::best(logits)
+        } else {
+            self.draw.token(logits, sampling, chance(sampling.seed, position))
+        };
+        if let Some(penalties) = &mut self.penalties {
+            penalties.count(token, 1);
+        }
+        token as u32
+    }
+}
+
+/// A uniform number below one that depends on nothing else, so that no way of reaching a position
+/// changes what is drawn there.
+fn chance(seed: u64, position: usize) -> f64 {
+    let stream = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64();
+    Xoshiro256PlusPlus::seed_from_u64(stream.wrapping_add(position as u64)).random()
+}
+
+#[derive(Debug)]
+struct Penalties {
+    /// Each token of the prompt and the reply, with its count in the reply.
+    seen: Vec<(usize, u32)>,
+    /// Each token's index in `seen`.
+    places: Vec<Option<u32>>,
+    penalised: Vec<f32>,
+}
+
+impl Penalties {
+    fn new(vocabulary: usize, prompt: &[u32]) -> Self {
+        let mut penalties = Self {
+            seen: Vec::with_capacity(vocabulary),
+            places: vec![None; vocabulary],
+            penalised: vec![0.0; vocabulary],
+        };
+        let tokens = prompt.iter().map(|&token| token as usize);
+        tokens.filter(|&token| token < vocabulary).for_each(|token| penalties.count(token, 0));
+        penalties
+    }
+
+    fn count(&mut self, token: usize, times: u32) {
+        let place = *self.places[token].get_or_insert_with(|| {
+            self.seen.push((token, 0));
+            self.seen.len() as u32 - 1
+        });
+        self.seen[place as usize].1 += times;
+    }
+
+    fn apply(&mut self, logits: &[f32], sampling: &Sampling) -> &[f32] {
+        self.penalised.copy_from_slice(logits);
+        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = *sampling;
+        for &(token, count) in &self.seen {
+            let logit = logits[token];
+            let scaled =
+                if logit > 0.0 { logit / repetition_penalty } else { logit * repetition_penalty };
+            let shift = count.min(1) as f32 * presence_penalty + count as f32 * frequency_penalty;
+            self.penalised[token] = (scaled - shift).clamp(f32::MIN, f32::MAX);
+        }
+        &self.penalised
+    }
+}
+
+/// Room for a random draw.
+#[derive(Debug)]
+struct Draw {
+    /// The highest logit of each block.
+    peaks: Vec<f32>,
+    /// The blocks that could hold the token.
+    blocks: Vec<usize>,
+    /// For each token of those blocks, its probability over the likeliest token's.
+    weights: Vec<f32>,
+    /// Values among which one is being selected.
+    pool: Vec<f32>,
+}
+
+impl Draw {
+    fn new(vocabulary: usize) -> Self {
+        Self {
+            peaks: Vec::with_capacity(vocabulary.div_ceil(BLOCK)),
+            blocks: Vec::with_capacity(vocabulary.div_ceil(BLOCK)),
+            weights: Vec::with_capacity(vocabulary),
+            pool: Vec::with_capacity(vocabulary),
+        }
+    }
+
+    fn token(&mut self, logits: &[f32], sampling: &Sampling, chance: f64) -> usize {
+        let Sampling { top_k, top_p, min_p, .. } = *sampling;
+        let mut least = self.weigh(logits, sampling);
+        if top_k > 0 && self.gather(least) > top_k {
+            least = nth_highest(&mut self.pool, top_k);
+        }
+        if top_p < 1.0 {
+            let total = self.total(least);
+            // Tokens below this cannot add up to the share that is cut, so they are all in it.
+            let hopeless = (1.0 - top_p) * total as f32 / self.weights.len() as f32;
+            self.gather(least.max(hopeless));
+            least = edge_of_nucleus(&mut self.pool, f64::from(top_p) * total);
+        }
+        self.pick(least.max(min_p), chance)
+    }
+
+    /// Weighs the blocks that matter, and returns a weight below which no token does.
+    fn weigh(&mut self, logits: &[f32], sampling: &Sampling) -> f32 {
+        self.peaks.clear();
+        self.peaks.extend(logits.chunks(BLOCK).map(logits::peak));
+        let (peak, coldness) = (logits::peak(&self.peaks), sampling.temperature.recip());
+        let weight = |logit: f32| logits::exp((logit - peak) * coldness);
+        let mut least = logits::exp(-NEGLIGIBLE);
+        if (1..self.peaks.len()).contains(&sampling.top_k) {
+            // The k best blocks hold k tokens that are at least as high as their lowest peak.
+            self.pool.clone_from(&self.peaks);
+            least = least.max(weight(nth_highest(&mut self.pool, sampling.top_k)));
+        }
+        // Top-p counts the tokens that min-p later drops.
+        if sampling.top_p == 1.0 {
+            least = least.max(sampling.min_p);
+        }
+        self.blocks.clear();
+        self.blocks.extend((0..self.peaks.len()).filter(|&at| weight(self.peaks[at]) >= least));
+        self.weights.clear();
+        for &block in &self.blocks {
+            let tokens = block * BLOCK..logits.len().min((block + 1) * BLOCK);
+            self.weights.extend(logits[tokens].iter().copied().map(weight));
+        }
+        least
+    }
+
+    /// Fills the pool with the weights of at least `least`, and counts them.
+    fn gather(&mut self, least: f32) -> usize {
+        self.pool.clear();
+        self.pool.extend(self.weights.iter().filter(|&&weight| weight >= least));
+        self.pool.len()
+    }
+
+    fn total(&self, least: f32) -> f64 {
+        self.weights.chunks(BLOCK).map(|weights| mass(weights, least)).sum()
+    }
+
+    fn pick(&self, least: f32, chance: f64) -> usize {
+        let mut left = chance * self.total(least);
+        let blocks = self.weights.chunks(BLOCK);
+        let block = locate(blocks.map(|weights| mass(weights, least)), &mut left);
+        let weights = self.weights[block * BLOCK..].iter().take(BLOCK);
+        let token = locate(weights.map(|&weight| kept(weight, least).into()), &mut left);
+        self.blocks[block] * BLOCK + token
+    }
+}
+
+fn kept(weight: f32, least: f32) -> f32 {
+    if weight >= least { weight } else { 0.0 }
+}
+
+fn mass(weights: &[f32], least: f32) -> f64 {
+    logits::sum(weights, |weight| kept(weight, least)).into()
+}
+
+/// The index of the mass that `left` falls in, which becomes its offset there. If rounding has
+/// carried it past the end, that is the last mass above zero.
+fn locate(masses: impl Iterator<Item = f64>, left: &mut f64) -> usize {
+    let (mut found, mut start, mut end) = (0, 0.0, 0.0);
+    for (index, mass) in masses.enumerate().filter(|&(_, mass)| mass > 0.0) {
+        (found, start, end) = (index, end, end + mass);
+        if *left < end {
+            break;
+        }
+    }
+    *left -= start;
+    found
+}
+
+/// Moves the `n` highest values to the front, and returns the lowest of them.
+fn nth_highest(values: &mut [f32], n: usize) -> f32 {
+    *values.select_nth_unstable_by(n - 1, |a, b| b.total_cmp(a)).1
+}
+
+/// The lowest of the fewest weights that add up to `needed`, found by halving.
+fn edge_of_nucleus(mut weights: &mut [f32], mut needed: f64) -> f32 {
+    while weights.len() > 1 {
+        let half = weights.len() / 2;
+        nth_highest(weights, half);
+        let (higher, lower) = weights.split_at_mut(half);
+        let mass: f64 = higher.iter().copied().map(f64::from).sum();
+        (weights, needed) = if mass >= needed { (higher, needed) } else { (lower, needed - mass) };
+    }
+    weights.first().copied().unwrap_or(1.0)
+}
+
+#[cfg(test)]
+mod tests;
