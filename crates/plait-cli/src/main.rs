@@ -1,0 +1,56 @@
+//! The `plait` command.
+
+mod bench;
+mod capture;
+mod chat;
+mod eval;
+mod info;
+mod input;
+mod load;
+mod run;
+mod terminal;
+
+use std::{io, process::ExitCode};
+
+use clap::Parser;
+
+/// Runs language models.
+#[derive(Parser)]
+#[command(name = "plait", version)]
+enum Command {
+    /// Answer a prompt, or chat
+    Run(run::Arguments),
+    /// Write the logits of every position to a safetensors file
+    Capture(capture::Arguments),
+    /// Time prefill and decode
+    Bench(bench::Arguments),
+    /// Measure perplexity, and divergence from another model
+    Eval(eval::Arguments),
+    /// Show a model's layers, formats and memory needs
+    Info(load::ModelArguments),
+    /// Show the downloaded models
+    List(load::EngineArguments),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(arguments) => run::main(&arguments),
+        Command::Capture(arguments) => capture::main(&arguments),
+        Command::Bench(arguments) => bench::main(&arguments),
+        Command::Eval(arguments) => eval::main(&arguments),
+        Command::Info(arguments) => info::describe(&arguments),
+        Command::List(_) => info::list(),
+    };
+    match result {
+        Err(error) if !reader_has_left(&error) => {
+            terminal::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// As `head` does once it has its lines, which is no failure.
+fn reader_has_left(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
