@@ -9,13 +9,14 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
+use super::python::ascii_escape;
 use crate::tokenizer::Piece;
 use crate::{Error, Result, Tokenizer};
 
 /// Templates may spell a control token from one of these, as in `<|{{ role }}|>`.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
-/// Rare Chinese characters, which no filter trims, escapes or changes the case of.
+/// Rare Chinese characters, which no filter trims or changes the case of.
 const SEPARATORS: std::ops::RangeInclusive<char> = '\u{20000}'..='\u{2A6D6}';
 
 pub struct Guard<'a> {
@@ -107,7 +108,11 @@ impl<'a> Guard<'a> {
                 }
             }
         };
-        self.tokenizer.split_at_markers(reply).into_iter().map(guard).collect()
+        // Templates cut reasoning off at this tag even where it is not a token.
+        let parts = reply.split("</think>");
+        let parts = parts
+            .map(|part| self.tokenizer.split_at_markers(part).into_iter().map(guard).collect());
+        parts.collect::<Vec<String>>().join("</think>")
     }
 
     /// Encodes the prompt with the template's markers only.
@@ -119,19 +124,17 @@ impl<'a> Guard<'a> {
             // Nothing was typed, so separators need not get the chance to disturb the text.
             return self.tokenizer.encode_pieces(plain);
         }
-        let cleaned: Vec<String> = guarded
-            .iter()
-            .map(|piece| {
-                if let Piece::Text(text) = piece {
-                    text.replace(self.separator, "")
-                } else {
-                    String::new()
-                }
-            })
-            .collect();
-        let pieces = guarded.iter().zip(&cleaned);
-        self.tokenizer.encode_pieces(
-            pieces.map(|(piece, text)| if is_token(&piece) { *piece } else { Piece::Text(text) }),
-        )
+        let escaped = ascii_escape(self.separator);
+        let clean = |piece: &Piece| match piece {
+            Piece::Text(text) => text.replace(self.separator, "").replace(&escaped, ""),
+            Piece::Token(_) => String::new(),
+        };
+        let cleaned: Vec<String> = guarded.iter().map(clean).collect();
+        self.tokenizer.encode_pieces(guarded.iter().zip(&cleaned).map(
+            |(piece, text)| match piece {
+                Piece::Text(_) => Piece::Text(text),
+                token => *token,
+            },
+        ))
     }
 }

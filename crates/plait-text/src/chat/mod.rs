@@ -143,6 +143,9 @@ fn find_source(checkpoint: &Checkpoint, name: &str) -> Result<Option<String>> {
     if let Some(source) = checkpoint.sibling_text(&file)? {
         return Ok(Some(source));
     }
+    if !default && checkpoint.sibling_text("chat_template.jinja")?.is_some() {
+        return Ok(None);
+    }
     for file in ["tokenizer_config.json", "chat_template.json"] {
         let settings = sidecar(checkpoint, file)?;
         let source = match &settings["chat_template"] {

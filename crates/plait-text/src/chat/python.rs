@@ -61,6 +61,11 @@ pub fn to_json(
     Ok(writer.json)
 }
 
+/// A character as `json.dumps` writes it under `ensure_ascii`.
+pub fn ascii_escape(character: char) -> String {
+    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
+}
+
 struct JsonWriter {
     ensure_ascii: bool,
     sort_keys: bool,
@@ -125,9 +130,7 @@ impl JsonWriter {
     fn string(&mut self, text: &str) {
         for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
-                self.json.extend(
-                    character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")),
-                );
+                self.json.push_str(&ascii_escape(character));
             } else {
                 self.json.push(character);
             }

@@ -76,11 +76,8 @@ fn byte_level(pre: &str) -> Option<Style> {
         "deepseek-v3" | "joyai-llm" => Splitter::DeepSeek3,
         _ => return None,
     };
-    // A GGUF does not record the normaliser; Qwen's `tokenizer.json` files all ask for NFC.
-    Some(Style::ByteLevel {
-        splitter,
-        compose: matches!(splitter, Splitter::Qwen2 | Splitter::Qwen35),
-    })
+    // A GGUF records no normaliser, and its published test ids use none.
+    Some(Style::ByteLevel { splitter, compose: false })
 }
 
 fn read_vocabulary(checkpoint: &Checkpoint, spelling: Spelling) -> Result<Vocabulary> {

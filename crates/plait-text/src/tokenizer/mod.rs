@@ -18,8 +18,8 @@ use self::added::AddedTokens;
 pub(crate) use self::added::Piece;
 use self::bpe::Bpe;
 use self::special::SpecialTokens;
-pub(crate) use self::vocabulary::Kind;
-use self::vocabulary::Vocabulary;
+
+use self::vocabulary::{Kind, Vocabulary};
 use self::world::LongestMatch;
 use crate::settings::{is_gguf, is_rwkv};
 use crate::{Error, Result};

@@ -21,10 +21,11 @@ impl Kind {
     /// Classifies an added token. The `special` flag alone would not do: DeepSeek leaves it off
     /// `<｜User｜>`, and Gemma's safetensors and GGUF files disagree about it.
     pub fn of_added(spelling: &str, special: bool) -> Self {
-        let barred = spelling.len() > 3 && spelling.contains(['|', '｜']);
+        let barred = spelling.starts_with(['<', '｜']) && spelling.contains(['|', '｜']);
         let tag = spelling.starts_with('<') && spelling.ends_with('>');
         match spelling {
             "" => Self::Unused,
+            _ if spelling.chars().count() == 1 => Self::Word,
             "<think>" | "</think>" | "<|channel>" | "<channel|>" => Self::Markup,
             _ if special || barred => Self::Control,
             _ if tag => Self::Markup,
