@@ -49,7 +49,7 @@ HABITS = """\
     {%- generation %} {{ message.content.split("</think>")[-1].lstrip("\\n") | trim }}{% endgeneration +%}
     {% for call in message.tool_calls %}
         {% for key, value in call.function.arguments.items() %}
-{{ key }}={{ value }} {{ value | string }} {{ value | tojson }}
+{{ key }}={{ value }} {{ value | string }} {{ value | tojson }} {{ value is iterable }} {{ value is sequence }}
         {% endfor %}
     {% endfor %}
 {{ eos_token }}
@@ -182,7 +182,7 @@ def templates(out: Path) -> Iterator[Json]:
     llama = ["<|begin_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|start_header_id|>", "<|end_header_id|>"]
     deepseek = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"]
     families = [
-        ("qwen35", CHATML, CALLS, "Qwen3.5-4B Qwen-Qwen3-0.6B qwen3_5_think qwen3_5_nothink"),
+        ("qwen35", CHATML, CALLS, "Qwen3.5-4B Qwen-Qwen3-0.6B Qwen3-Coder qwen3_5_think qwen3_5_nothink"),
         ("gemma4", gemma, [], "google-gemma-4-31B-it gemma4_v5 gemma4_v10"),
         ("glm4", glm, [*CALLS, "<arg_key>", "</arg_key>"], "glm5 glm5_1 glm5_2"),
         ("llama-bpe", llama, [], "llama3 meta-llama-Llama-3.1-8B-Instruct meta-llama-Llama-3.2-3B-Instruct"),

@@ -26,6 +26,8 @@ impl Jinja {
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment
             .set_formatter(|output, _, value| Ok(output.write_str(&python::to_string(value))?));
+        environment.add_test("iterable", python::is_collection);
+        environment.add_test("sequence", python::is_collection);
         environment.add_filter("string", python::to_string);
         environment.add_filter("tojson", python::to_json);
         environment.add_filter("from_json", |text: &str| {

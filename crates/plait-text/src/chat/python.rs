@@ -1,4 +1,4 @@
-//! Writes values exactly as Python does, because models were trained on that text.
+//! Tests and writes values exactly as Python does, because models were trained on that text.
 
 use minijinja::value::{Kwargs, Value, ValueKind};
 use minijinja::{Error, ErrorKind};
@@ -7,6 +7,12 @@ const DEEPEST_NESTING: usize = 200;
 
 pub fn error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+/// Jinja's `iterable` and `sequence` tests, which accept the same JSON values and never `None`.
+pub fn is_collection(value: &Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
 }
 
 /// Python's `str`.
