@@ -160,12 +160,16 @@ impl Snapshot<'_> {
         if model.ends_with(".gguf") {
             return Vec::new();
         }
-        let (folder, names) =
-            (&model[..model.rfind('/').map_or(0, |slash| slash + 1)], self.names());
-        let wanted = COMPANIONS.iter().chain((model == INDEX).then_some(&INDEX));
-        wanted
-            .map(|name| format!("{folder}{name}"))
-            .filter(|name| names.contains(&&**name))
+        let folder = &model[..model.rfind('/').map_or(0, |slash| slash + 1)];
+        let is_wanted = |name: &str| {
+            COMPANIONS.contains(&name)
+                || name.starts_with("additional_chat_templates/")
+                || (name, model) == (INDEX, INDEX)
+        };
+        let names = self.names().into_iter();
+        names
+            .filter(|name| name.strip_prefix(folder).is_some_and(is_wanted))
+            .map(String::from)
             .collect()
     }
 
@@ -190,7 +194,9 @@ impl Snapshot<'_> {
     pub fn downloaded(&self) -> Vec<Downloaded> {
         let (names, id) = (self.names(), &self.repository.id);
         let default = choose::model(&names, None).ok().filter(|model| !model.ends_with(".gguf"));
-        let others = choose::candidates(&names).into_iter().filter(|model| Some(*model) != default);
+        let taken = default.and_then(|model| self.weights(model).ok()).unwrap_or_default();
+        let mut others = choose::candidates(&names);
+        others.retain(|model| !taken.iter().any(|shard| shard == model));
         let models = default.into_iter().chain(others).filter_map(|model| {
             let bytes = self.size_of(&self.weights(model).ok()?)?;
             let name = match Some(model) == default {

@@ -26,7 +26,9 @@ pub fn model<'a>(names: &[&'a str], tag: Option<&str>) -> Result<&'a str, String
     match (&found[..], tag, &candidates(names)[..]) {
         ([model], _, _) => Ok(model),
         ([], None, _) => Err("the repository has no GGUF, safetensors or .pth file".to_owned()),
-        ([], Some(tag), []) => Err(format!("the repository has no GGUF files; leave out :{tag}")),
+        ([], Some(tag), [] | ["model.safetensors"]) => {
+            Err(format!("the repository has no GGUF files; leave out :{tag}"))
+        }
         ([], Some(tag), all) => {
             Err(format!("the repository has no {tag}; it has {}", choices(all)))
         }
