@@ -43,16 +43,21 @@ pub struct HostMemory {
 
 const ARENA_BYTES: usize = 256 << 20;
 const CACHE_LINE: usize = 64;
-/// Bookkeeping starts with this much room, so that decoding does not have to grow it.
-const ROOM: usize = 1024;
 
 impl Default for HostMemory {
     fn default() -> Self {
-        Self { arenas: Vec::with_capacity(ROOM), used_of_last: 0, free_by_size: HashMap::new() }
+        Self {
+            arenas: Vec::with_capacity(Self::ROOM),
+            used_of_last: 0,
+            free_by_size: HashMap::new(),
+        }
     }
 }
 
 impl HostMemory {
+    /// Bookkeeping starts with room for this many, so that decoding does not have to grow it.
+    pub const ROOM: usize = 1024;
+
     /// A block's content.
     pub fn bytes(&self, block: Block) -> &[u8] {
         &self.arenas[block.arena][block.range()]
@@ -71,7 +76,7 @@ impl HostMemory {
 
 impl Memory for HostMemory {
     fn allocate(&mut self, bytes: usize) -> Result<Block> {
-        let free = self.free_by_size.entry(bytes).or_insert_with(|| Vec::with_capacity(ROOM));
+        let free = self.free_by_size.entry(bytes).or_insert_with(|| Vec::with_capacity(Self::ROOM));
         if let Some(block) = free.pop() {
             self.bytes_mut(block).fill(0);
             return Ok(block);

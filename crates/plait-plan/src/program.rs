@@ -70,7 +70,7 @@ pub trait Program: Send {
     /// Reads each span's tokens into its state. A step that is refused changes nothing.
     fn step(&mut self, spans: &mut [Span]) -> Result<()> {
         let (layout, memory) = self.storage();
-        check(spans, layout)?;
+        layout.check(spans)?;
         for span in spans.iter_mut() {
             span.state.reserve(span.tokens.len(), layout, memory)?;
         }
@@ -81,23 +81,27 @@ pub trait Program: Send {
     }
 }
 
-fn check(spans: &[Span], layout: &StateLayout) -> Result<()> {
-    let Settings { context, max_rows, .. } = *layout.settings();
-    let vocabulary = layout.vocabulary();
-    for &Span { ref state, tokens, wanted } in spans {
-        let needed = state.position() + tokens.len();
-        if !state.follows(layout) {
-            return Err(Error::ForeignState);
-        } else if needed > context {
-            return Err(Error::ContextFull { needed, context });
-        } else if tokens.is_empty() || wanted > tokens.len() {
-            return Err(Error::BadSpan { tokens: tokens.len(), wanted });
-        } else if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(Error::UnknownToken { token, vocabulary });
+impl StateLayout {
+    /// Whether a step fits this layout and its settings.
+    pub fn check(&self, spans: &[Span]) -> Result<()> {
+        let Settings { context, max_rows, .. } = *self.settings();
+        let vocabulary = self.vocabulary();
+        for &Span { ref state, tokens, wanted } in spans {
+            let needed = state.position() + tokens.len();
+            if !state.follows(self) {
+                return Err(Error::ForeignState);
+            } else if needed > context {
+                return Err(Error::ContextFull { needed, context });
+            } else if tokens.is_empty() || wanted > tokens.len() {
+                return Err(Error::BadSpan { tokens: tokens.len(), wanted });
+            } else if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary)
+            {
+                return Err(Error::UnknownToken { token, vocabulary });
+            }
         }
-    }
-    match spans.iter().map(|span| span.tokens.len()).sum() {
-        rows if rows > max_rows => Err(Error::StepTooLarge { rows, limit: max_rows }),
-        _ => Ok(()),
+        match spans.iter().map(|span| span.tokens.len()).sum() {
+            rows if rows > max_rows => Err(Error::StepTooLarge { rows, limit: max_rows }),
+            _ => Ok(()),
+        }
     }
 }

@@ -42,7 +42,7 @@ impl Levels {
 ///
 /// With `b = i / block` and `g = i / group`, weight `i` is
 /// `scales[b] * multipliers[g] * level(codes[i]) + offsets[b] * offset_multipliers[g]`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
 pub struct Strip {
     /// One code per weight, in column order, below `2^bits`.
@@ -55,6 +55,8 @@ pub struct Strip {
     pub multipliers: [i8; 16],
     /// One per group; 1 in formats with 32-wide blocks.
     pub offset_multipliers: [u8; 16],
+    /// Fills the last cache line, so that a strip can be read as plain bytes.
+    padding: [u8; 32],
 }
 
 impl Default for Strip {
@@ -66,6 +68,7 @@ impl Default for Strip {
             offsets: [0.0; 8],
             multipliers: [0; 16],
             offset_multipliers: [0; 16],
+            padding: [0; 32],
         }
     }
 }

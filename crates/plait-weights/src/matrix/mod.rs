@@ -107,6 +107,11 @@ impl Matrix {
         matches!(*self.source, Source::Stored(_))
     }
 
+    /// Whether both are views of the same rows of one tensor.
+    pub fn is(&self, other: &Matrix) -> bool {
+        Arc::ptr_eq(&self.source, &other.source) && self.rows == other.rows
+    }
+
     /// A view of some of the rows.
     pub fn slice_rows(&self, rows: Range<usize>) -> Matrix {
         Matrix { rows: self.source_rows(rows), ..self.clone() }

@@ -1,0 +1,326 @@
+//! Attention with an online softmax.
+//!
+//! A query's entries are numbered by logical position, or by rank if they are selected. They are
+//! cut into fixed partitions and those into fixed tiles. Tiles are folded into their partition in
+//! order, and partitions are merged in order, whether one thread computes them all or each has
+//! its own. An entry that a query cannot see adds an exact zero. So a query's result does not
+//! depend on its neighbours or on the number of threads.
+
+use std::ops::Range;
+
+use plait_plan::{Attention, LogId, Source, Visible};
+
+use super::{
+    elementwise::map,
+    tiles::{TILE, Tile},
+};
+use crate::{
+    buffer::{Buffer, Disjoint, nth},
+    frame::Frame,
+    matmul::block_rows,
+    simd::{
+        Simd,
+        math::{exp, fold_halves, mul_add},
+    },
+    workspace::Workers,
+};
+
+const PARTITION: usize = 8 * TILE;
+/// A task takes about this many queries, over which the decoding of each tile is spread.
+const QUERIES_PER_TASK: usize = 192;
+/// With fewer tasks than this for each thread, partitions become tasks too.
+const TASKS_PER_THREAD: usize = 4;
+
+/// The buffers that all threads share.
+#[derive(Default)]
+pub struct Scratch {
+    groups: Buffer,
+    partials: Buffer,
+}
+
+/// The unfinished softmaxes of some queries.
+struct Softmaxes<'a> {
+    sums: &'a mut [f32],
+    peaks: &'a mut [f32],
+    totals: &'a mut [f32],
+}
+
+/// One attention operation in one step.
+struct Job<'a> {
+    frame: &'a Frame<'a>,
+    op: &'a Attention,
+    /// Query heads for each key head.
+    sharing: usize,
+    /// A value's width, in whole blocks.
+    padded: usize,
+}
+
+/// Neighbouring rows of one span, and the key head that their queries read.
+struct Group {
+    rows: Range<usize>,
+    kv_head: usize,
+}
+
+pub fn run<S: Simd>(
+    s: S,
+    frame: &Frame,
+    op: &Attention,
+    scratch: &mut Scratch,
+    workers: &mut Workers<S>,
+) {
+    let (sharing, padded) =
+        (op.heads / op.kv_heads, op.value_width.next_multiple_of(block_rows::<S>()));
+    let job = Job { frame, op, sharing, padded };
+    let selects = op.sources.iter().any(|source| source.visible != Visible::All);
+    let rows_per_task = if selects { 1 } else { QUERIES_PER_TASK.div_ceil(sharing) };
+    let (starts, mut count) = (scratch.groups.take::<usize>(frame.rows.len() + 1), 0);
+    for row in (0..frame.spans.len()).flat_map(|span| frame.rows_of(span).step_by(rows_per_task)) {
+        starts[count] = row;
+        count += 1;
+    }
+    starts[count] = frame.rows.len();
+    let groups = count * op.kv_heads;
+    let group = |index: usize| Group {
+        rows: starts[index % count]..starts[index % count + 1],
+        kv_head: index / count,
+    };
+
+    let partitions =
+        (0..count).map(|index| job.partitions(&group(index)).count()).max().unwrap_or(0);
+    let few_tasks = workers.threads() > 1 && groups < TASKS_PER_THREAD * workers.threads();
+    if !(few_tasks && partitions > 1 && frame.rows.len() * sharing <= QUERIES_PER_TASK) {
+        return workers.run(groups, &|task, workspace| {
+            let (group, [merged, partial, rest @ ..]) = (group(task), &mut workspace.buffers);
+            let (size, mut merged) = (job.softmax_len(&group), job.begin(&group, merged));
+            for partition in job.partitions(&group) {
+                let mut partial = job.softmaxes(&group, partial.take(size));
+                job.attend(s, &group, partition, rest, &mut partial);
+                merged.merge(s, &partial);
+            }
+            job.finish(&group, &merged);
+        });
+    }
+
+    let size = (0..count).map(|index| job.softmax_len(&group(index))).max().unwrap_or(0);
+    let partials = Disjoint::new(scratch.partials.take(groups * partitions * size));
+    workers.run(groups * partitions, &|task, workspace| {
+        // Heads come last, since their entries lie side by side.
+        let (index, rank) = (task % groups, task / groups);
+        let (group, [_, _, rest @ ..]) = (group(index), &mut workspace.buffers);
+        if let Some(partition) = job.partitions(&group).nth(rank) {
+            // SAFETY: each task has its own place.
+            let partial = unsafe { partials.part_mut(nth(task, size)) };
+            job.attend(s, &group, partition, rest, &mut job.softmaxes(&group, partial));
+        }
+    });
+    workers.run(groups, &|index, workspace| {
+        let group = group(index);
+        let mut merged = job.begin(&group, &mut workspace.buffers[0]);
+        for rank in 0..job.partitions(&group).count() {
+            // SAFETY: each group has its own places.
+            let partial = unsafe { partials.part_mut(nth(rank * groups + index, size)) };
+            merged.merge(s, &job.softmaxes(&group, partial));
+        }
+        job.finish(&group, &merged);
+    });
+}
+
+/// The pieces that `range` falls into, when cut at every multiple of `size`.
+fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let pieces = if range.is_empty() { 0..0 } else { range.start / size..range.end.div_ceil(size) };
+    pieces.map(move |piece| range.start.max(piece * size)..range.end.min((piece + 1) * size))
+}
+
+impl<'a> Job<'a> {
+    fn softmax_len(&self, group: &Group) -> usize {
+        (group.rows.len() * self.sharing * (self.padded + 2)).next_multiple_of(TILE)
+    }
+
+    fn softmaxes<'m>(&self, group: &Group, memory: &'m mut [f32]) -> Softmaxes<'m> {
+        let queries = group.rows.len() * self.sharing;
+        let (sums, rest) = memory.split_at_mut(queries * self.padded);
+        let (peaks, totals) = rest[..2 * queries].split_at_mut(queries);
+        Softmaxes { sums, peaks, totals }
+    }
+
+    /// Softmaxes that have seen only their sinks.
+    fn begin<'m>(&self, group: &Group, buffer: &'m mut Buffer) -> Softmaxes<'m> {
+        let mut softmaxes = self.softmaxes(group, buffer.take(self.softmax_len(group)));
+        softmaxes.clear();
+        if let Some(sinks) = &self.op.sinks {
+            for peaks in softmaxes.peaks.chunks_mut(self.sharing) {
+                peaks.copy_from_slice(&sinks[nth(group.kv_head, self.sharing)]);
+            }
+            softmaxes.totals.fill(1.0);
+        }
+        softmaxes
+    }
+
+    fn finish(&self, group: &Group, softmaxes: &Softmaxes) {
+        let (width, sums) = (self.op.value_width, softmaxes.sums.chunks(self.padded));
+        for (query, (sums, &total)) in sums.zip(&*softmaxes.totals).enumerate() {
+            let row = group.rows.start + query / self.sharing;
+            let columns = nth(group.kv_head * self.sharing + query % self.sharing, width);
+            // SAFETY: one task finishes each group, and groups share no query.
+            let out = unsafe { self.frame.output(self.frame.job.start, row, columns) };
+            let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
+            map(sums, out, |sum| sum * inverse);
+        }
+    }
+
+    /// The runs that a row has selected.
+    fn selection(&self, row: usize) -> &'a [f32] {
+        let node = self.frame.node(self.frame.job.start);
+        let all = &self.frame.input(node, 1)[nth(row, self.frame.plan.width(node.inputs[1]))];
+        &all[..all.partition_point(|&run| run >= 0.0)]
+    }
+
+    /// The numbers of the entries that a row attends to in a source.
+    fn visible(&self, source: &Source, row: usize) -> Range<usize> {
+        let logged = self.frame.layout.log(source.keys).0.visible(self.frame.rows[row].position);
+        let Visible::Selected(run) = source.visible else { return logged };
+        let selection = self.selection(row);
+        // Runs ascend, so the entries below any index are the first few.
+        let below = |index: usize| {
+            let whole = selection.partition_point(|&number| (number as usize + 1) * run <= index);
+            let cut = selection
+                .get(whole)
+                .map_or(0, |&number| index.saturating_sub(number as usize * run));
+            whole * run + cut
+        };
+        below(logged.start)..below(logged.end)
+    }
+
+    fn partitions(&self, group: &Group) -> impl Iterator<Item = (&'a Source, Range<usize>)> {
+        let (first, last) = (group.rows.start, group.rows.end - 1);
+        self.op.sources.iter().flat_map(move |source| {
+            let numbers = self.visible(source, first).start..self.visible(source, last).end;
+            cut(numbers, PARTITION).map(move |numbers| (source, numbers))
+        })
+    }
+
+    fn tile(&self, group: &Group, source: &Source, id: LogId, numbers: &Range<usize>) -> Tile<'a> {
+        let (state, (log, format)) =
+            (self.frame.state(group.rows.start), self.frame.layout.log(id));
+        let selected = match source.visible {
+            Visible::All => None,
+            Visible::Selected(run) => Some((self.selection(group.rows.start), run)),
+        };
+        let base = numbers.start / TILE * TILE;
+        let entries = std::array::from_fn(|slot| {
+            let number = (base + slot).clamp(numbers.start, numbers.end - 1);
+            let index = selected
+                .map_or(number, |(runs, run)| runs[number / run] as usize * run + number % run);
+            // SAFETY: attention writes to no log.
+            unsafe { self.frame.block(state.entry(id, index)) }
+        });
+        let (slots, entry_width) = (numbers.start - base..numbers.end - base, log.width);
+        let columns = nth(group.kv_head, log.width / self.op.kv_heads);
+        Tile { entries, slots, format, entry_width, columns }
+    }
+
+    /// Computes the softmaxes of one partition.
+    fn attend<S: Simd>(
+        &self,
+        s: S,
+        group: &Group,
+        (source, numbers): (&Source, Range<usize>),
+        [queries, scores, kept, columns]: &mut [Buffer; 4],
+        softmaxes: &mut Softmaxes,
+    ) {
+        let node = self.frame.node(self.frame.job.start);
+        let width = self.frame.plan.width(node.inputs[0]) / self.op.kv_heads;
+        let queries = queries.take::<f32>(group.rows.len() * width);
+        for (row, out) in group.rows.clone().zip(queries.chunks_mut(width)) {
+            let part = nth(row * self.op.kv_heads + group.kv_head, width);
+            map(&self.frame.input(node, 0)[part], out, |query| query * self.op.scale);
+        }
+        let scores = scores.take::<[f32; TILE]>(softmaxes.peaks.len());
+        let kept = kept.take::<f32>(scores.len());
+        softmaxes.clear();
+
+        let mut tiles = cut(numbers, TILE)
+            .map(|numbers| (self.tile(group, source, source.keys, &numbers), numbers));
+        let mut next = tiles.next();
+        while let Some((keys, numbers)) = next {
+            next = tiles.next();
+            let mut values = self.tile(group, source, source.values, &numbers);
+            values.columns.end = values.columns.start + self.op.value_width;
+            let base = numbers.start / TILE * TILE;
+            s.vectorize(
+                #[inline(always)]
+                || keys.score(s, queries, &values, columns, scores),
+            );
+            s.vectorize(
+                #[inline(always)]
+                || {
+                    for (index, row) in group.rows.clone().enumerate() {
+                        let visible = self.visible(source, row);
+                        let slot = |number: usize| number.clamp(base, base + TILE) - base;
+                        for query in nth(index, self.sharing) {
+                            let slots = slot(visible.start)..slot(visible.end);
+                            kept[query] = softmaxes.weigh::<S>(query, slots, &mut scores[query]);
+                        }
+                    }
+                },
+            );
+            let (next, sums) = (next.as_ref().map(|(keys, _)| keys), &mut *softmaxes.sums);
+            s.vectorize(
+                #[inline(always)]
+                || values.mix(s, (scores, kept), next, columns, bytemuck::cast_slice_mut(sums)),
+            );
+        }
+    }
+}
+
+impl Softmaxes<'_> {
+    fn clear(&mut self) {
+        self.sums.fill(0.0);
+        self.peaks.fill(f32::MIN);
+        self.totals.fill(0.0);
+    }
+
+    /// Turns a query's scores into weights, zero outside `slots`. Returns the factor by which its
+    /// earlier sums shrink.
+    #[inline(always)]
+    fn weigh<S: Simd>(
+        &mut self,
+        query: usize,
+        slots: Range<usize>,
+        scores: &mut [f32; TILE],
+    ) -> f32 {
+        if slots.len() < TILE {
+            scores[..slots.start].fill(f32::NEG_INFINITY);
+            scores[slots.end..].fill(f32::NEG_INFINITY);
+        }
+        let larger = |a: f32, b: f32| if a > b { a } else { b };
+        let peak = larger(fold_halves(*scores, larger), self.peaks[query]);
+        for score in scores.iter_mut() {
+            *score = exp::<S>(*score - peak);
+        }
+        let kept = exp::<S>(self.peaks[query] - peak);
+        let added = fold_halves(*scores, |a, b| a + b);
+        (self.peaks[query], self.totals[query]) =
+            (peak, mul_add::<S>(self.totals[query], kept, added));
+        kept
+    }
+
+    fn merge<S: Simd>(&mut self, s: S, other: &Softmaxes) {
+        let width = self.sums.len() / self.peaks.len();
+        s.vectorize(
+            #[inline(always)]
+            || {
+                for (query, sums) in self.sums.chunks_exact_mut(width).enumerate() {
+                    let peak = self.peaks[query].max(other.peaks[query]);
+                    let mine = exp::<S>(self.peaks[query] - peak);
+                    let theirs = exp::<S>(other.peaks[query] - peak);
+                    for (sum, &other) in sums.iter_mut().zip(&other.sums[nth(query, width)]) {
+                        *sum = mul_add::<S>(other, theirs, *sum * mine);
+                    }
+                    self.peaks[query] = peak;
+                    self.totals[query] = self.totals[query] * mine + other.totals[query] * theirs;
+                }
+            },
+        );
+    }
+}

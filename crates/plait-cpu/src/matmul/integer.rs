@@ -1,0 +1,361 @@
+//! Integer weights against inputs rounded to bytes.
+//!
+//! Each group's products are summed exactly, and groups are added in column order by the one
+//! function [`accumulate`]. A row's result is therefore the same in any tile.
+
+use bytemuck::cast;
+use plait_weights::{Format, Strip};
+
+use super::{
+    Pair, Progress, for_each_tile,
+    input::{ByteStrip, Picks},
+    layout::{
+        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, ScaleType, with_format,
+    },
+};
+use crate::simd::{CACHE_LINE, Simd, prefetch};
+
+/// How far ahead of a one-row product its weights are fetched.
+const PREFETCH_DISTANCE: usize = 4096;
+
+/// A strip's scales, ready to multiply by.
+pub struct Scales<S: Simd> {
+    groups: [Pair<S::F>; 2 * SPANS],
+    /// One per span, or only the first with `offset_multipliers`.
+    offsets: [Pair<S::F>; SPANS],
+    /// Paired as [`ByteStrip::terms`] are.
+    offset_multipliers: [Pair<S::I>; SPANS],
+}
+
+/// A strip of a block with a byte for each code: worth making when several rows will read it.
+pub struct Unpacked<S: Simd> {
+    codes: [[Pair<S::I>; QUADS_PER_SPAN]; SPANS],
+    scales: Scales<S>,
+}
+
+impl<S: Simd> Unpacked<S> {
+    pub fn new(s: S) -> Self {
+        let (floats, ints) = ([s.splat(0.0); PANELS], [s.splat_int(0); PANELS]);
+        let scales =
+            Scales { groups: [floats; _], offsets: [floats; _], offset_multipliers: [ints; _] };
+        Self { codes: [[ints; _]; _], scales }
+    }
+
+    pub fn fill(&mut self, s: S, format: Format, bytes: &[u8], spans: usize) {
+        with_format!(format, integers, |F| s.vectorize(
+            #[inline(always)]
+            || {
+                let packed = Packed::<F>::new(bytes, spans);
+                packed.read_scales(s, &mut self.scales);
+                for (span, quads) in self.codes[..spans].iter_mut().enumerate() {
+                    let codes = Codes::<S>::span(&packed, span);
+                    for (quad, out) in quads.iter_mut().enumerate() {
+                        *out = Packed::<F>::quad(s, codes, quad);
+                    }
+                }
+            }
+        ))
+    }
+
+    /// Writes the weights as `f32`, a column at a time.
+    #[inline(always)]
+    pub fn expand(&self, s: S, format: Format, columns: &mut [Pair<S::F>]) {
+        let layout = Layout::of(format);
+        let Arithmetic { group: width, zero, has_offsets, .. } = layout.arithmetic::<S>();
+        let flip = if layout.is_signed::<S>() { 128 } else { 0 };
+        let (flip, zero) = (s.splat_bytes(flip), s.splat_int(-i32::from(zero + flip)));
+        let groups = columns.chunks_mut(width).zip(self.codes.as_flattened().chunks(width / 4));
+        for (group, (columns, quads)) in groups.enumerate() {
+            for panel in 0..PANELS {
+                let offset = match (has_offsets, layout.has_multipliers()) {
+                    (false, _) => s.splat(0.0),
+                    (true, false) => self.scales.offsets[group][panel],
+                    (true, true) => {
+                        let pair = self.scales.offset_multipliers[group / 4 * 2 + group % 2][panel];
+                        let multiplier = byte(s, pair, group % 4 / 2 * 2);
+                        s.mul(self.scales.offsets[0][panel], s.to_float(multiplier))
+                    }
+                };
+                let scale = self.scales.groups[group][panel];
+                for (columns, quad) in columns.as_chunks_mut::<4>().0.iter_mut().zip(quads) {
+                    for (i, column) in columns.iter_mut().enumerate() {
+                        let level = s.add_int(byte(s, s.xor(quad[panel], flip), i), zero);
+                        column[panel] = s.mul_add(s.to_float(level), scale, offset);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn byte<S: Simd>(s: S, quad: S::I, index: usize) -> S::I {
+    s.and(s.shift_right(quad, 8 * index), s.splat_int(255))
+}
+
+/// Where [`accumulate`] gets its codes.
+trait Codes<S: Simd> {
+    type Span<'a>: Copy
+    where
+        Self: 'a;
+    fn span(&self, span: usize) -> Self::Span<'_>;
+    fn quad(s: S, span: Self::Span<'_>, quad: usize) -> Pair<S::I>;
+}
+
+impl<S: Simd> Codes<S> for Unpacked<S> {
+    type Span<'a> = &'a [Pair<S::I>; QUADS_PER_SPAN];
+
+    #[inline(always)]
+    fn span(&self, span: usize) -> Self::Span<'_> {
+        &self.codes[span]
+    }
+
+    #[inline(always)]
+    fn quad(_: S, span: Self::Span<'_>, quad: usize) -> Pair<S::I> {
+        span[quad]
+    }
+}
+
+/// A strip of a block in format number `F`.
+struct Packed<'a, const F: usize> {
+    panels: Pair<&'a [u8]>,
+    spans: usize,
+}
+
+impl<'a, const F: usize> Packed<'a, F> {
+    const LAYOUT: Layout = Layout::of(Format::ALL[F]);
+
+    #[inline(always)]
+    fn new(bytes: &'a [u8], spans: usize) -> Self {
+        Self { panels: bytes.split_at(bytes.len() / PANELS).into(), spans }
+    }
+
+    #[inline(always)]
+    fn read_scales<S: Simd>(&self, s: S, out: &mut Scales<S>) {
+        let layout = Self::LAYOUT;
+        for panel in 0..PANELS {
+            let rest = &self.panels[panel][S::LANES * self.spans * layout.span_bytes()..];
+            let (multipliers, scales) = rest.split_at(S::LANES * layout.multiplier_bytes());
+            let count = layout.scales(self.spans);
+            for index in 0..count {
+                out.groups[index][panel] = Self::scale(s, scales, index);
+                if layout.scheme.has_offsets {
+                    out.offsets[index][panel] = Self::scale(s, scales, count + index);
+                }
+            }
+            let (scale, quads) = (out.groups[0][panel], layout.multiplier_quads());
+            let planes = Planes { quads: layout.terms() * quads, bits: layout.multiplier_bits };
+            let zero = s.splat_int(-i32::from(layout.multiplier_zero));
+            for quad in 0..quads {
+                let four = planes.read(s, multipliers, quad);
+                for i in 0..4 {
+                    let multiplier = s.to_float(s.add_int(byte(s, four, i), zero));
+                    out.groups[4 * quad + i][panel] = s.mul(scale, multiplier);
+                }
+                if layout.scheme.has_offsets {
+                    let four = planes.read(s, multipliers, quads + quad);
+                    for i in 0..2 {
+                        out.offset_multipliers[2 * quad + i][panel] =
+                            s.and(s.shift_right(four, 8 * i), s.splat_int(0x00ff_00ff));
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn scale<S: Simd>(s: S, scales: &[u8], index: usize) -> S::F {
+        let bytes = &scales[index * S::LANES * Self::LAYOUT.scale_type.bytes()..];
+        match Self::LAYOUT.scale_type {
+            ScaleType::F16 => s.load_f16(bytes),
+            ScaleType::Bf16 => cast(s.shift_left(s.load_u16(bytes), 16)),
+            ScaleType::F32 => cast(s.load_word(bytes, 0)),
+        }
+    }
+}
+
+impl<S: Simd, const F: usize> Codes<S> for Packed<'_, F> {
+    type Span<'a>
+        = Pair<&'a [u8]>
+    where
+        Self: 'a;
+
+    #[inline(always)]
+    fn span(&self, span: usize) -> Pair<&[u8]> {
+        let lines = const {
+            (PANELS * S::LANES * Self::LAYOUT.row_bytes(SPANS)).div_ceil(SPANS * CACHE_LINE)
+        };
+        prefetch(self.panels[0], PREFETCH_DISTANCE + span * lines * CACHE_LINE, lines);
+        let bytes = S::LANES * Self::LAYOUT.span_bytes();
+        [&self.panels[0][span * bytes..][..bytes], &self.panels[1][span * bytes..][..bytes]]
+    }
+
+    #[inline(always)]
+    fn quad(s: S, span: Pair<&[u8]>, quad: usize) -> Pair<S::I> {
+        let planes = Planes { quads: QUADS_PER_SPAN, bits: Self::LAYOUT.scheme.bits as usize };
+        let codes = [planes.read(s, span[0], quad), planes.read(s, span[1], quad)];
+        match const { Self::LAYOUT.table::<S>() } {
+            Some(table) => [s.look_up(table, codes[0]), s.look_up(table, codes[1])],
+            None => codes,
+        }
+    }
+}
+
+/// The constants that shape [`accumulate`]'s loops.
+trait Shape {
+    const STRIP_SCALE: bool;
+    const GROUP: usize;
+    const OFFSETS: bool;
+    const BITS: usize;
+}
+
+impl<const F: usize> Shape for Packed<'_, F> {
+    const STRIP_SCALE: bool = Self::LAYOUT.has_strip_scale();
+    const GROUP: usize = Self::LAYOUT.scheme.group;
+    const OFFSETS: bool = Self::LAYOUT.scheme.has_offsets;
+    const BITS: usize = Self::LAYOUT.level_bits;
+}
+
+/// The dot products of one group, the quads from `first` on, for each row of a tile.
+#[inline(always)]
+fn group_dots<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+    s: S,
+    codes: C::Span<'_>,
+    first: usize,
+    inputs: &[&[i32; QUADS_PER_SPAN]; T],
+    dots: &mut [Pair<S::I>; T],
+) {
+    let short = S::SHORT_SUMS && K::BITS <= 6;
+    // A half gains two products a quad, and holds 2^15.
+    let run = if short { (K::GROUP / 4).min(128 >> K::BITS) } else { K::GROUP / 4 };
+    for start in 0..K::GROUP / 4 / run {
+        let mut halves = [[s.splat_int(0); PANELS]; T];
+        for quad in 0..run {
+            let quad = first + start * run + quad;
+            let codes = C::quad(s, codes, quad);
+            for row in 0..T {
+                let input = s.splat_int(inputs[row][quad]);
+                for panel in 0..PANELS {
+                    if short {
+                        halves[row][panel] = s.dot_short(halves[row][panel], codes[panel], input);
+                    } else {
+                        dots[row][panel] = s.dot(dots[row][panel], codes[panel], input);
+                    }
+                }
+            }
+        }
+        if short {
+            for (dot, &half) in dots.as_flattened_mut().iter_mut().zip(halves.as_flattened()) {
+                *dot = s.dot_halves(*dot, half, s.splat_int(0x0001_0001));
+            }
+        }
+    }
+}
+
+/// Adds one strip's products to the sums of a tile of `T` rows.
+#[inline(always)]
+fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+    s: S,
+    codes: &C,
+    scales: &Scales<S>,
+    spans: usize,
+    inputs: [&ByteStrip; T],
+    sums: &mut [Pair<S::F>; T],
+) {
+    let mut totals = if K::STRIP_SCALE { [[s.splat(0.0); PANELS]; T] } else { *sums };
+    if K::STRIP_SCALE && K::OFFSETS {
+        for row in 0..T {
+            for panel in 0..PANELS {
+                let mut dot = s.splat_int(0);
+                for pair in 0..Strip::LEN / K::GROUP / 2 {
+                    let terms = s.splat_int(inputs[row].terms[pair]);
+                    dot = s.dot_halves(dot, scales.offset_multipliers[pair][panel], terms);
+                }
+                totals[row][panel] = s.mul(s.to_float(dot), scales.offsets[0][panel]);
+            }
+        }
+    }
+    for span in 0..spans.min(SPANS) {
+        let codes = codes.span(span);
+        let mut quads = [&[0; QUADS_PER_SPAN]; T];
+        for row in 0..T {
+            quads[row] = &inputs[row].quads.as_chunks().0[span];
+        }
+        for part in 0..SPAN / K::GROUP {
+            let group = span * (SPAN / K::GROUP) + part;
+            let mut dots = [[s.splat_int(0); PANELS]; T];
+            if !K::OFFSETS && !(S::SIGNED_CODES && K::BITS == 8) {
+                for row in 0..T {
+                    dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
+                }
+            }
+            group_dots::<S, K, C, T>(s, codes, part * K::GROUP / 4, &quads, &mut dots);
+            for row in 0..T {
+                for panel in 0..PANELS {
+                    let (mut scale, total) = (scales.groups[group][panel], &mut totals[row][panel]);
+                    if !K::STRIP_SCALE {
+                        scale = s.mul(scale, s.splat(inputs[row].scales[span]));
+                    }
+                    *total = s.mul_add(s.to_float(dots[row][panel]), scale, *total);
+                    if K::OFFSETS && !K::STRIP_SCALE {
+                        let sum = cast(s.splat_int(inputs[row].terms[span]));
+                        *total = s.mul_add(scales.offsets[span][panel], sum, *total);
+                    }
+                }
+            }
+        }
+    }
+    if K::STRIP_SCALE {
+        for row in 0..T {
+            for panel in 0..PANELS {
+                let scale = s.splat(inputs[row].scales[0]);
+                totals[row][panel] = s.mul_add(totals[row][panel], scale, sums[row][panel]);
+            }
+        }
+    }
+    *sums = totals;
+}
+
+/// Multiplies a packed strip by one row, unpacking codes as they are needed.
+pub fn multiply_one<S: Simd>(
+    s: S,
+    format: Format,
+    (bytes, spans): (&[u8], usize),
+    input: &ByteStrip,
+    scratch: &mut Unpacked<S>,
+    sums: &mut Pair<S::F>,
+) {
+    with_format!(format, integers, |F| s.vectorize(
+        #[inline(always)]
+        || {
+            let (packed, sums) = (Packed::<F>::new(bytes, spans), std::array::from_mut(sums));
+            packed.read_scales(s, &mut scratch.scales);
+            accumulate::<S, Packed<F>, _, 1>(s, &packed, &scratch.scales, spans, [input], sums);
+        }
+    ))
+}
+
+/// Multiplies an unpacked strip by any number of rows.
+pub fn multiply_many<S: Simd>(
+    s: S,
+    format: Format,
+    (weights, spans): (&Unpacked<S>, usize),
+    (inputs, picks): (&[ByteStrip], Picks),
+    progress: &mut Progress<S>,
+) {
+    // Unpacked, formats differ only in their shape, so several share a kernel.
+    let like = match format {
+        Format::Iq4Nl => Format::Q8_0,
+        Format::Mxfp4 => Format::Q5_0,
+        Format::Iq1S | Format::Iq2Xxs | Format::Iq3Xxs | Format::Iq3S => Format::Iq4Xs,
+        Format::Iq1M | Format::Iq2S => Format::Iq2Xs,
+        other => other,
+    };
+    with_format!(like, [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq2Xs Iq4Xs], |F| s.vectorize(
+        #[inline(always)]
+        || for_each_tile!(S, picks.len(), |first, T| {
+            let (inputs, sums) = (picks.tile::<_, T>(inputs, first), progress.begin::<T>(first));
+            accumulate::<S, Packed<F>, _, T>(s, weights, &weights.scales, spans, inputs, sums);
+        })
+    ))
+}

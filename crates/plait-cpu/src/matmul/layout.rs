@@ -1,0 +1,252 @@
+//! How a weight format is laid out for the kernels.
+//!
+//! A *panel* is one row per vector lane, so that no product needs a horizontal sum. A *block* is
+//! [`PANELS`] panels. It is stored strip by strip (256 columns), and within a strip panel by panel,
+//! so a thread reads one stream. A strip of a panel of integer weights holds, in this order: the
+//! codes of each *span* of 32 columns, the multipliers, the scales and the offsets. All keep their
+//! stored number of bits.
+
+use plait_weights::{Format, Levels, Scheme, Strip};
+
+use crate::simd::Simd;
+
+pub const PANELS: usize = 2;
+pub const SPAN: usize = 32;
+pub const SPANS: usize = Strip::LEN / SPAN;
+/// Four neighbouring codes fill a lane.
+pub const QUADS_PER_SPAN: usize = SPAN / 4;
+
+/// Evaluates `$body` with the constant `$index` set to the index of a format in `Format::ALL`.
+macro_rules! with_format {
+    ($format:expr, [$($name:ident)*], |$index:ident| $body:expr) => {
+        match $format {
+            $(Format::$name => {
+                const $index: usize = Format::$name as usize;
+                $body
+            })*
+            other => unreachable!("{other} has another kernel"),
+        }
+    };
+    ($format:expr, floats, |$index:ident| $body:expr) => {
+        with_format!($format, [F32 F16 BF16 Fp8], |$index| $body)
+    };
+    ($format:expr, integers, |$index:ident| $body:expr) => {
+        with_format!($format, [
+            Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq1S Iq1M Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S
+            Iq4Nl Iq4Xs Mxfp4
+        ], |$index| $body)
+    };
+}
+pub(super) use with_format;
+
+/// The narrowest type that holds a format's scales exactly.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ScaleType {
+    F16,
+    Bf16,
+    F32,
+}
+
+impl ScaleType {
+    #[inline(always)]
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+}
+
+/// What the integer kernel needs to know of a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arithmetic {
+    /// Whether a whole strip of inputs shares one scale, rather than each span.
+    pub strip_scale: bool,
+    /// Columns that share a weight scale.
+    pub group: usize,
+    pub has_offsets: bool,
+    /// The code that stands for zero, as `Simd::dot` sees it.
+    pub zero: u8,
+}
+
+/// The layout of an integer format.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub scheme: Scheme,
+    pub scale_type: ScaleType,
+    pub multiplier_bits: usize,
+    /// Is added to signed multipliers, to store them.
+    pub multiplier_zero: u8,
+    /// The width of codes, and the code for zero, once a table has been applied.
+    pub level_bits: usize,
+    level_zero: u8,
+}
+
+impl Layout {
+    pub const fn of(format: Format) -> Self {
+        let scheme = format.scheme().expect("an integer format");
+        let scale_type = match format {
+            Format::Mxfp4 => ScaleType::Bf16,
+            _ if is_grid(format) => ScaleType::F32,
+            _ => ScaleType::F16,
+        };
+        let (multiplier_bits, multiplier_zero) = match format {
+            Format::Q2K => (4, 0),
+            Format::Q3K => (6, 32),
+            Format::Q4K | Format::Q5K => (6, 0),
+            _ => (8, 128),
+        };
+        let (level_bits, level_zero) = match (format, scheme.levels) {
+            (_, Levels::Linear { zero }) => (scheme.bits as usize, zero),
+            (Format::Mxfp4, _) => (5, 16),
+            _ => (8, 128),
+        };
+        Self { scheme, scale_type, multiplier_bits, multiplier_zero, level_bits, level_zero }
+    }
+
+    /// Whether there is one scale for the strip and a multiplier for each group.
+    #[inline(always)]
+    pub const fn has_multipliers(&self) -> bool {
+        self.scheme.block == Strip::LEN
+    }
+
+    /// Whether a strip of inputs shares one scale. It does where the weights' does, which saves a
+    /// multiplication for each group.
+    #[inline(always)]
+    pub const fn has_strip_scale(&self) -> bool {
+        self.has_multipliers()
+    }
+
+    /// Whether codes reach `Simd::dot` as signed bytes.
+    #[inline(always)]
+    pub const fn is_signed<S: Simd>(&self) -> bool {
+        S::SIGNED_CODES && self.level_bits == 8
+    }
+
+    #[inline(always)]
+    pub const fn arithmetic<S: Simd>(&self) -> Arithmetic {
+        Arithmetic {
+            strip_scale: self.has_strip_scale(),
+            group: self.scheme.group,
+            has_offsets: self.scheme.has_offsets,
+            zero: if self.is_signed::<S>() { 0 } else { self.level_zero },
+        }
+    }
+
+    /// The table from stored codes to those that are multiplied.
+    pub const fn table<S: Simd>(&self) -> Option<[u8; 16]> {
+        let Levels::Table(levels) = self.scheme.levels else { return None };
+        let (mut table, mut code) = ([0; 16], 0);
+        while code < 16 {
+            table[code] = (levels[code] as u8).wrapping_add(self.arithmetic::<S>().zero);
+            code += 1;
+        }
+        Some(table)
+    }
+
+    /// Quads of multipliers in a strip. As many of offset multipliers may follow.
+    #[inline(always)]
+    pub const fn multiplier_quads(&self) -> usize {
+        if self.has_multipliers() { Strip::LEN / self.scheme.group / 4 } else { 0 }
+    }
+
+    /// 2 if every scale and multiplier has a twin for the offset.
+    #[inline(always)]
+    pub const fn terms(&self) -> usize {
+        1 + self.scheme.has_offsets as usize
+    }
+
+    #[inline(always)]
+    pub const fn scales(&self, spans: usize) -> usize {
+        if self.has_multipliers() { 1 } else { spans }
+    }
+
+    /// Per row, the bytes of codes in a span.
+    #[inline(always)]
+    pub const fn span_bytes(&self) -> usize {
+        SPAN * self.scheme.bits as usize / 8
+    }
+
+    /// Per row, the bytes of multipliers in a strip.
+    #[inline(always)]
+    pub const fn multiplier_bytes(&self) -> usize {
+        self.terms() * self.multiplier_quads() * self.multiplier_bits / 2
+    }
+
+    #[inline(always)]
+    pub const fn row_bytes(&self, spans: usize) -> usize {
+        let scales = self.terms() * self.scales(spans) * self.scale_type.bytes();
+        spans * self.span_bytes() + self.multiplier_bytes() + scales
+    }
+}
+
+/// Whether a format's codes are points of a grid. Packed, they would take up to five times their
+/// stored size, so they stay as stored and are packed a strip at a time as they are used.
+pub const fn is_grid(format: Format) -> bool {
+    use Format::*;
+    matches!(format, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S)
+}
+
+/// Per row, the packed size of a strip of `spans` spans.
+#[inline(always)]
+pub const fn row_bytes(format: Format, spans: usize) -> usize {
+    match format.scheme() {
+        _ if spans == 0 => 0,
+        Some(_) => Layout::of(format).row_bytes(spans),
+        None => format.bytes_for(spans * SPAN),
+    }
+}
+
+/// A set of quads of `bits`-wide codes, stored as a plane of their low 2, 4 or 8 bits and a plane
+/// of the rest. A vector of a plane holds several quads, each a shift and a mask away.
+#[derive(Clone, Copy)]
+pub struct Planes {
+    pub quads: usize,
+    pub bits: usize,
+}
+
+impl Planes {
+    #[inline(always)]
+    fn widths(self) -> (usize, usize) {
+        let low = 1 << self.bits.ilog2();
+        (low, self.bits - low)
+    }
+
+    #[inline(always)]
+    pub fn read<S: Simd>(self, s: S, bytes: &[u8], quad: usize) -> S::I {
+        let (low, high) = self.widths();
+        let word = s.load_word(bytes, quad * low / 8);
+        if low == 8 {
+            return word;
+        }
+        let codes = s.and(s.shift_right(word, quad * low % 8), s.splat_bytes((1 << low) - 1));
+        if high == 0 {
+            return codes;
+        }
+        let word = s.load_word(bytes, (self.quads * low + quad * high) / 8);
+        let moved = match quad * high % 8 {
+            at if at < low => s.shift_left(word, low - at),
+            at => s.shift_right(word, at - low),
+        };
+        s.xor(codes, s.and(moved, s.splat_bytes(((1 << high) - 1) << low)))
+    }
+
+    #[inline(always)]
+    pub fn write<S: Simd>(self, s: S, quads: &[S::I], bytes: &mut [u8]) {
+        let (low, high) = self.widths();
+        self.write_plane(s, quads, 0, low, bytes);
+        if high > 0 {
+            self.write_plane(s, quads, low, high, bytes);
+        }
+    }
+
+    #[inline(always)]
+    fn write_plane<S: Simd>(self, s: S, quads: &[S::I], from: usize, width: usize, out: &mut [u8]) {
+        let (per_word, mask) = (8 / width, s.splat_bytes(u8::MAX >> (8 - width)));
+        for index in 0..self.quads / per_word {
+            let mut word = s.splat_int(0);
+            for field in 0..per_word {
+                let bits = s.and(s.shift_right(quads[index * per_word + field], from), mask);
+                word = s.xor(word, s.shift_left(bits, field * width));
+            }
+            s.store_word(word, out, self.quads * from / 8 + index);
+        }
+    }
+}

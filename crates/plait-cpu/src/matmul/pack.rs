@@ -1,0 +1,137 @@
+//! From rows as a file stores them to a strip of a panel, without loss.
+
+use std::mem::offset_of;
+
+use bytemuck::cast;
+use plait_weights::{Format, Strip};
+
+use super::layout::{Layout, Planes, QUADS_PER_SPAN, SPAN, ScaleType, with_format};
+use crate::simd::{MAX_LANES, Simd};
+
+/// A strip of each row of a panel.
+pub struct Rows<'a> {
+    /// From the strip's start in the first row to the last row's end.
+    pub bytes: &'a [u8],
+    pub row_bytes: usize,
+    /// Lanes beyond this many rows repeat the last one.
+    pub count: usize,
+    pub columns: usize,
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    fn row(&self, lane: usize, format: Format) -> &[u8] {
+        &self.bytes[lane.min(self.count - 1) * self.row_bytes..][..format.bytes_for(self.columns)]
+    }
+}
+
+/// Room for one unpacked strip per lane.
+pub type Strips = [Strip; MAX_LANES];
+
+pub fn pack<S: Simd>(s: S, format: Format, rows: &Rows, strips: &mut Strips, out: &mut [u8]) {
+    if format.scheme().is_none() {
+        return s.vectorize(
+            #[inline(always)]
+            || floats(s, format, rows, out),
+        );
+    }
+    with_format!(format, integers, |F| s.vectorize(
+        #[inline(always)]
+        || integers::<S, F>(s, rows, strips, out)
+    ))
+}
+
+/// Floats are interleaved word by word, except that F16 is by halves, which is how it is loaded.
+#[inline(always)]
+fn floats<S: Simd>(s: S, format: Format, rows: &Rows, out: &mut [u8]) {
+    let vector = 4 * S::LANES;
+    for (index, out) in out.chunks_mut(S::LANES * vector).enumerate() {
+        let mut square = [s.splat_int(0); MAX_LANES];
+        for (lane, words) in square[..S::LANES].iter_mut().enumerate() {
+            let rest = rows.row(lane, format).get(index * vector..).unwrap_or_default();
+            if rest.len() >= vector {
+                *words = s.load_word(rest, 0);
+            } else {
+                bytemuck::bytes_of_mut(words)[..rest.len()].copy_from_slice(rest);
+            }
+        }
+        s.transpose(&mut square);
+        for (out, &word) in out.chunks_exact_mut(vector).zip(&square) {
+            if format == Format::F16 {
+                s.store_u16(word, out);
+                s.store_u16(s.shift_right(word, 16), &mut out[vector / 2..]);
+            } else {
+                s.store_word(word, out, 0);
+            }
+        }
+    }
+}
+
+/// The words of a [`Strip`] that follow its codes.
+const TAIL_WORDS: usize = 32;
+
+/// A vector for each of some words of the strips, starting at byte `start`.
+#[inline(always)]
+fn gather<S: Simd>(s: S, strips: &Strips, start: usize, words: &mut [S::I]) {
+    for (index, words) in words.chunks_exact_mut(S::LANES).enumerate() {
+        let mut square = [s.splat_int(0); MAX_LANES];
+        for lane in 0..S::LANES {
+            square[lane] = s.load_word(&bytemuck::bytes_of(&strips[lane])[start..], index);
+        }
+        s.transpose(&mut square);
+        words.copy_from_slice(&square[..S::LANES]);
+    }
+}
+
+#[inline(always)]
+fn integers<S: Simd, const F: usize>(s: S, rows: &Rows, strips: &mut Strips, out: &mut [u8]) {
+    let (format, layout) = const { (Format::ALL[F], Layout::of(Format::ALL[F])) };
+    for (lane, strip) in strips[..S::LANES].iter_mut().enumerate() {
+        format.unpack(rows.row(lane, format), strip);
+    }
+    let (spans, span_bytes) = (rows.columns / SPAN, S::LANES * layout.span_bytes());
+    let (codes, out) = out.split_at_mut(spans * span_bytes);
+    let planes = Planes { quads: QUADS_PER_SPAN, bits: layout.scheme.bits as usize };
+    for (index, out) in codes.chunks_mut(2 * span_bytes).enumerate() {
+        let mut quads = [s.splat_int(0); 2 * QUADS_PER_SPAN];
+        gather(s, strips, offset_of!(Strip, codes) + index * 2 * SPAN, &mut quads);
+        if layout.is_signed::<S>() && layout.scheme.bits == 8 {
+            for quad in &mut quads {
+                *quad = s.xor(*quad, s.splat_bytes(128));
+            }
+        }
+        let (first, second) = out.split_at_mut(span_bytes);
+        planes.write(s, &quads, first);
+        if !second.is_empty() {
+            planes.write(s, &quads[QUADS_PER_SPAN..], second);
+        }
+    }
+
+    let mut tail = [s.splat_int(0); TAIL_WORDS];
+    gather(s, strips, Strip::LEN, &mut tail);
+    let field = |offset: usize| &tail[(offset - Strip::LEN) / 4..];
+    let (multipliers, out) = out.split_at_mut(S::LANES * layout.multiplier_bytes());
+    if layout.has_multipliers() {
+        let (count, mut quads) = (layout.multiplier_quads(), [s.splat_int(0); 8]);
+        // Moving a signed byte up by 128 and then down again never borrows from its neighbour.
+        let down =
+            s.splat_int(i32::from_le_bytes([128 - layout.multiplier_zero; 4]).wrapping_neg());
+        for quad in 0..count {
+            let signed = field(offset_of!(Strip, multipliers))[quad];
+            quads[quad] = s.add_int(s.xor(signed, s.splat_bytes(128)), down);
+            quads[count + quad] = field(offset_of!(Strip, offset_multipliers))[quad];
+        }
+        let planes = Planes { quads: layout.terms() * count, bits: layout.multiplier_bits };
+        planes.write(s, &quads, multipliers);
+    }
+    let count = layout.scales(spans);
+    let scales = field(offset_of!(Strip, scales))[..count].iter();
+    let scales = scales.chain(field(offset_of!(Strip, offsets)));
+    for (out, &scale) in out.chunks_exact_mut(S::LANES * layout.scale_type.bytes()).zip(scales) {
+        match layout.scale_type {
+            ScaleType::F16 => s.store_f16(cast(scale), out),
+            ScaleType::Bf16 => s.store_u16(s.shift_right(scale, 16), out),
+            ScaleType::F32 => s.store_word(scale, out, 0),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! All of a plan's matrices, packed into one allocation.
+
+use std::ops::Range;
+
+use memmap2::MmapMut;
+use plait_plan::{Op, Plan, Result};
+use plait_weights::Matrix;
+
+use crate::{
+    buffer::{Disjoint, nth, reserve},
+    matmul::{self, Weights},
+    simd::{CACHE_LINE, Simd},
+    workspace::Workers,
+};
+
+/// Packing goes in pieces of about this size, after each of which the stored pages are let go.
+const PIECE_BYTES: usize = 2 << 20;
+
+/// A matrix and, unless it stays as stored, its place in the allocation.
+struct Entry {
+    matrix: Matrix,
+    place: Option<Range<usize>>,
+}
+
+/// Where each matrix will go.
+pub struct Placement {
+    /// Per node: a table, a product's groups, or each expert's gate, up and down.
+    nodes: Vec<Vec<Entry>>,
+    packed_bytes: usize,
+    /// Of matrices that stay as stored, but that every token reads.
+    stored_bytes: usize,
+}
+
+impl Placement {
+    pub fn new<S: Simd>(plan: &Plan, stream_experts: bool) -> Self {
+        let mut this = Self { nodes: Vec::new(), packed_bytes: 0, stored_bytes: 0 };
+        for node in plan.nodes() {
+            let matrices = match &node.op {
+                Op::Linear { weights, groups } => {
+                    let rows = weights.rows() / groups;
+                    (0..*groups).map(|group| weights.slice_rows(nth(group, rows))).collect()
+                }
+                op => op.matrices().into_iter().cloned().collect::<Vec<_>>(),
+            };
+            let mapped = match node.op {
+                Op::Embed(_) => true,
+                Op::Experts(_) => stream_experts,
+                _ => false,
+            };
+            let entries = matrices.into_iter().map(|matrix| {
+                let place = if mapped { None } else { this.place::<S>(&matrix) };
+                Entry { matrix, place }
+            });
+            let entries = entries.collect();
+            this.nodes.push(entries);
+        }
+        this.share_tied_tables(plan);
+        this
+    }
+
+    fn place<S: Simd>(&mut self, matrix: &Matrix) -> Option<Range<usize>> {
+        if matmul::is_grid(matrix.format()) {
+            self.stored_bytes += matrix.bytes();
+            return None;
+        }
+        let start = self.packed_bytes.next_multiple_of(CACHE_LINE);
+        self.packed_bytes = start + matmul::blocks::<S>(matrix) * matmul::block_bytes::<S>(matrix);
+        Some(start..self.packed_bytes)
+    }
+
+    fn share_tied_tables(&mut self, plan: &Plan) {
+        for (index, node) in plan.nodes().iter().enumerate() {
+            let Op::Embed(table) = &node.op else { continue };
+            let mut twins = self.nodes.iter().flatten().filter(|entry| entry.matrix.is(table));
+            self.nodes[index][0].place = twins.find_map(|entry| entry.place.clone());
+        }
+    }
+
+    /// The memory that the weights will hold.
+    pub fn resident_bytes(&self) -> usize {
+        self.packed_bytes + self.stored_bytes
+    }
+
+    pub fn pack<S: Simd>(mut self, s: S, plan: &Plan, workers: &mut Workers<S>) -> Result<Store> {
+        let mut memory = reserve(self.packed_bytes)?;
+        // Grid matrices are read at every step, so those that a file does not hold are made once.
+        for (entries, node) in self.nodes.iter_mut().zip(plan.nodes()) {
+            for entry in entries.iter_mut().filter(|_| !matches!(node.op, Op::Embed(_))) {
+                if matmul::is_grid(entry.matrix.format()) {
+                    entry.matrix = stored(&entry.matrix)?;
+                }
+            }
+        }
+        let products = self.nodes.iter().zip(plan.nodes());
+        let products = products.filter(|(_, node)| !matches!(node.op, Op::Embed(_)));
+        let mut pieces = Vec::new();
+        for Entry { matrix, place } in products.flat_map(|(entries, _)| entries) {
+            let Some(place) = place else { continue };
+            let blocks = matmul::blocks::<S>(matrix);
+            let step = PIECE_BYTES.div_ceil(matmul::block_bytes::<S>(matrix));
+            let ranges = (0..blocks).step_by(step).map(|first| first..blocks.min(first + step));
+            pieces.extend(ranges.map(|blocks| (matrix, place.start, blocks)));
+        }
+        let target = Disjoint::new(&mut memory);
+        workers.run(pieces.len(), &|piece, workspace| {
+            let (matrix, start, blocks) = pieces[piece].clone();
+            for block in blocks.clone() {
+                let bytes = nth(block, matmul::block_bytes::<S>(matrix));
+                // SAFETY: places do not overlap, and each block of one belongs to one piece.
+                let out = unsafe { target.part_mut(start + bytes.start..start + bytes.end) };
+                matmul::pack_block(s, matrix, block, &mut workspace.matmul, out);
+            }
+            // Reading a page maps its neighbours too, so the piece before goes once more.
+            let behind = blocks.start.saturating_sub(blocks.len());
+            matrix.release_rows(matmul::rows_of::<S>(matrix, behind..blocks.end));
+        });
+        for (matrix, _, _) in pieces.iter().filter(|(_, _, blocks)| blocks.start == 0) {
+            matrix.release_rows(0..matrix.rows());
+        }
+        Ok(Store { nodes: self.nodes, memory })
+    }
+}
+
+fn stored(matrix: &Matrix) -> Result<Matrix> {
+    if matrix.is_stored() {
+        return Ok(matrix.clone());
+    }
+    let (rows, mut bytes) = (matrix.rows(), Vec::new());
+    matrix.read_rows(0..rows, &mut bytes);
+    Ok(Matrix::from_bytes(matrix.name(), matrix.format(), rows, matrix.columns(), bytes)?)
+}
+
+/// The weights, ready for the kernels.
+pub struct Store {
+    nodes: Vec<Vec<Entry>>,
+    memory: MmapMut,
+}
+
+impl Store {
+    /// One of a node's matrices, in the order of [`Placement::nodes`].
+    pub fn weights(&self, node: usize, index: usize) -> Weights<'_> {
+        let Entry { matrix, place } = &self.nodes[node][index];
+        Weights { matrix, packed: place.clone().map(|place| &self.memory[place]) }
+    }
+}
