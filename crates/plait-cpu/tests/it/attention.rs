@@ -1,0 +1,129 @@
+use plait_cpu::Instructions;
+use plait_plan::{
+    Attention, CacheFormat, Error, Interpreter, Log, LogId, Op, Program, Source, Span, Visible,
+};
+use rand::RngExt;
+
+use crate::harness::{Case, bits, squared_error};
+
+fn log(case: &mut Case, log: Log) -> LogId {
+    let (id, entries) = (case.plan.add_log(log).unwrap(), case.input(log.width, -1.0, 1.0));
+    case.push(Op::Append(id), &[entries]);
+    id
+}
+
+fn plain(
+    tokens: usize,
+    heads: usize,
+    kv_heads: usize,
+    width: usize,
+    window: Option<usize>,
+) -> Case {
+    let mut case = Case::new(width as u64, tokens);
+    let query = case.input(heads * width, -1.0, 1.0);
+    let [keys, values] =
+        [(); 2].map(|()| log(&mut case, Log { window, ..Log::of_width(kv_heads * width) }));
+    let (scale, sources) =
+        (6.0 / (width as f32).sqrt(), vec![Source { keys, values, visible: Visible::All }]);
+    let attention = Attention { heads, kv_heads, value_width: width, scale, sinks: None, sources };
+    case.output(Op::Attention(attention), &[query]);
+    case
+}
+
+#[test]
+fn every_cache_format_agrees_across_tiles_partitions_and_windows() {
+    for cache in [CacheFormat::F32, CacheFormat::F16, CacheFormat::Q8] {
+        for (tokens, heads, kv_heads, width, window) in [
+            (600, 2, 1, 32, None),
+            (90, 6, 2, 37, None),
+            (700, 3, 3, 16, Some(100)),
+            (80, 2, 2, 64, Some(1)),
+        ] {
+            let mut case = plain(tokens, heads, kv_heads, width, window);
+            case.settings.cache = cache;
+            case.check(&format!("{cache:?}, {tokens} tokens"), 1e-11);
+        }
+    }
+}
+
+#[test]
+fn sources_selections_and_sinks_share_one_softmax() {
+    for run in [1, 5] {
+        let mut case = Case::new(run as u64, 200);
+        let query = case.input(4 * 48, -1.0, 1.0);
+        let recent = log(&mut case, Log { window: Some(17), ..Log::of_width(48) });
+        let pooled = log(&mut case, Log { stride: 2, ..Log::of_width(48) });
+        let mut selection = Vec::new();
+        for position in 0..case.tokens {
+            let runs = (position + 1).div_ceil(2 * run);
+            let mut chosen: Vec<f32> =
+                (0..runs).filter(|_| case.rng.random_bool(0.8)).map(|run| run as f32).collect();
+            chosen.resize(100, -1.0);
+            selection.extend(chosen);
+        }
+        let selection = case.table(&selection);
+        let sources = [(recent, Visible::All), (pooled, Visible::Selected(run))]
+            .map(|(log, visible)| Source { keys: log, values: log, visible })
+            .into();
+        let sinks = Some(case.vector(4, 0.0, 3.0));
+        let attention =
+            Attention { heads: 4, kv_heads: 1, value_width: 32, scale: 0.5, sinks, sources };
+        case.output(Op::Attention(attention), &[query, selection]);
+        case.check("sparse", 1e-11);
+    }
+}
+
+/// The last rows of a prefill, then one decoded row.
+fn last_rows(case: &Case, program: &mut dyn Program) -> Vec<f32> {
+    let tokens: Vec<u32> = (0..case.tokens as u32).collect();
+    let (mut state, mut rows) = (program.new_state().unwrap(), Vec::new());
+    let (prompt, last) = tokens.split_at(tokens.len() - 1);
+    for tokens in prompt.chunks(case.settings.max_rows).chain([last]) {
+        let is_end = state.position() + tokens.len() >= prompt.len();
+        let wanted = if is_end { tokens.len().min(3) } else { 0 };
+        program.step(&mut [Span { state: &mut state, tokens, wanted }]).unwrap();
+        rows.extend(program.output(0));
+    }
+    rows
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn real_sizes_agree_on_a_half_precision_cache() {
+    for (heads, kv_heads, width, tokens, window) in [
+        (32, 4, 512, 769, Some(512)),
+        (16, 1, 512, 769, Some(512)),
+        (32, 16, 256, 1537, Some(1024)),
+        (16, 8, 256, 1537, Some(1024)),
+        (32, 4, 512, 8193, None),
+    ] {
+        let mut case = plain(tokens, heads, kv_heads, width, window);
+        (case.settings.cache, case.settings.max_rows) = (CacheFormat::F16, 768);
+        let expected = last_rows(&case, &mut Interpreter::new(&case.plan, &case.settings));
+        for instructions in Instructions::available() {
+            let ours = last_rows(&case, &mut *case.compile(instructions, 2));
+            let prefill = ours.len() - heads * width;
+            for rows in [0..prefill, prefill..ours.len()] {
+                let error = squared_error(&ours[rows.clone()], &expected[rows]);
+                println!(
+                    "{heads} {kv_heads} {width} {tokens} {window:?} {instructions}: {error:.1e}"
+                );
+                assert!(error < 1e-6);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_step_past_the_context_is_refused_and_changes_nothing() {
+    let mut case = plain(70, 2, 1, 16, Some(9));
+    case.settings.context = 70;
+    let mut program = case.compile(Instructions::best(), 2);
+    let expected = case.run(&mut *program, &[70], false).remove(0);
+    let (mut state, tokens) = (program.new_state().unwrap(), Vec::from_iter(0..70));
+    program.step(&mut [Span { state: &mut state, tokens: &tokens[..60], wanted: 0 }]).unwrap();
+    let refused = program.step(&mut [Span { state: &mut state, tokens: &tokens[..11], wanted: 1 }]);
+    assert!(matches!(refused, Err(Error::ContextFull { needed: 71, context: 70 })));
+    program.step(&mut [Span { state: &mut state, tokens: &tokens[60..], wanted: 10 }]).unwrap();
+    assert_eq!(bits(&[program.output(0).to_vec()]), bits(&[expected[60 * 32..].to_vec()]));
+}

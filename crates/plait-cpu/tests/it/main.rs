@@ -1,0 +1,7 @@
+//! Every kernel, on every instruction set that the processor has, against the interpreter.
+
+mod attention;
+mod harness;
+mod products;
+mod recurrences;
+mod row_wise;
