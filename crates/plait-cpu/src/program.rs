@@ -39,6 +39,19 @@ pub struct CpuProgram<S: Simd> {
 
 impl<S: Simd> CpuProgram<S> {
     pub fn new(simd: S, plan: &Plan, settings: &Settings, options: &CpuOptions) -> Result<Self> {
+        for node in plan.nodes() {
+            if let Op::Sum(_)
+            | Op::Mix(_)
+            | Op::Sinkhorn(_)
+            | Op::Wkv(_)
+            | Op::Pool(_)
+            | Op::Select(_) = node.op
+            {
+                return Err(plait_plan::Error::Device(
+                    "the CPU has no kernels for this model".into(),
+                ));
+            }
+        }
         let mut workers = Pool::new(options.threads, || Workspace::new(simd))?;
         let schedule = Schedule::new(plan);
         Ok(Self {

@@ -14,6 +14,8 @@ mod program;
 pub mod rewrite;
 mod route;
 mod shape;
+mod sinkhorn;
+mod sparse;
 mod state;
 
 pub use cache::CacheFormat;
@@ -24,4 +26,6 @@ pub use op::*;
 pub use plan::{Log, LogId, Node, Plan, RegisterId, Stage, Value};
 pub use program::{Program, Settings, Span, StageTimes};
 pub use route::{Route, Scoring};
+pub use sinkhorn::Sinkhorn;
+pub use sparse::{Pool, PoolScores, Ranking, Select};
 pub use state::{PAGE_ENTRIES, State, StateLayout};

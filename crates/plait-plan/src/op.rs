@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use plait_weights::Matrix;
 
-use crate::{LogId, RegisterId, Route};
+use crate::{LogId, Pool, RegisterId, Route, Select, Sinkhorn};
 
 /// A small constant, such as a norm's gain.
 pub type Vector = Arc<[f32]>;
@@ -47,6 +47,13 @@ pub enum Op {
     },
     /// Any inputs, each cut into this many equal parts: their first parts, then their second...
     Concat(usize),
+    /// `x`: the sum of each part of this width.
+    Sum(usize),
+    /// `weights`, then inputs cut into parts of this width: weighted sums of all those parts.
+    /// The weights have a row for each part read, and a column for each part written.
+    Mix(usize),
+    /// `logits`: balanced weights for a [`Op::Mix`].
+    Sinkhorn(Sinkhorn),
     /// No input: the cosines, then the sines, of the position times each of these frequencies.
     Angles(Arc<[f64]>),
     /// `x`, `angles`: rotary position embedding.
@@ -60,8 +67,14 @@ pub enum Op {
     },
     /// `query`, `key`, `value`, `decay`, `rate`: the gated delta rule.
     DeltaRule(DeltaRule),
+    /// `query`, `key`, `value`, `decay`, `probe`, `erase`: RWKV-7's generalised delta rule.
+    Wkv(Wkv),
     /// `entry`: no output. Adds the row to a log, if the token ends one of the log's strides.
     Append(LogId),
+    /// No input: a summary of the latest tokens in a log.
+    Pool(Pool),
+    /// `query`, and `weights` for an indexer: a selection for [`Op::Attention`].
+    Select(Select),
     /// `query`, and `selection` if a source is [`Visible::Selected`]: softmax attention.
     Attention(Attention),
     /// `logits`: the chosen experts' indices in ascending order, then their weights.
@@ -73,7 +86,7 @@ pub enum Op {
 impl Op {
     /// Whether later tokens depend on this operation, so that it must see every row of a step.
     pub fn writes_state(&self) -> bool {
-        matches!(self, Op::Convolve { .. } | Op::DeltaRule(_) | Op::Append(_))
+        matches!(self, Op::Convolve { .. } | Op::DeltaRule(_) | Op::Wkv(_) | Op::Append(_))
     }
 
     /// The matrices that this operation holds.
@@ -200,6 +213,21 @@ impl DeltaRule {
             HeadOrder::Cyclic => value_head % self.key_heads,
         }
     }
+}
+
+/// Per head, with a square state `S` whose rows follow the key and whose columns the value:
+///
+/// ```text
+/// S = diag(decay) S - erase (Sᵀ probe)ᵀ + key valueᵀ;   output = Sᵀ query
+/// ```
+///
+/// All six inputs have the same width.
+#[derive(Clone, Copy, Debug)]
+pub struct Wkv {
+    /// The width of a head.
+    pub head: usize,
+    /// Every head's `S`, in an order that the backend chooses.
+    pub state: RegisterId,
 }
 
 /// Which of the entries logged so far, its own included, a token attends to.

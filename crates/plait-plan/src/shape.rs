@@ -3,10 +3,16 @@
 
 use plait_weights::Matrix;
 
-use crate::{Attention, DeltaRule, Experts, Log, Op, Pairing, Plan, RegisterId, Route, Visible};
+use crate::{
+    Attention, DeltaRule, Experts, Log, Op, Pairing, Plan, Pool, Ranking, RegisterId, Route,
+    Select, Visible,
+};
 
 /// Indices travel in rows of `f32`, which counts exactly up to here.
 const MAX_SIZE: usize = 1 << 24;
+
+/// Nothing in a file bounds this much work, so a limit must.
+const MAX_SINKHORN_ROUNDS: usize = 1000;
 
 type Checked<T> = Result<T, String>;
 
@@ -79,6 +85,21 @@ pub(crate) fn output_width(plan: &Plan, op: &Op, inputs: &[usize]) -> Checked<us
             require!(inputs.iter().all(|&x| divides(parts, x)), "{inputs:?} lack {parts} parts");
             inputs.iter().sum()
         }
+        (&Op::Sum(part), &[x]) => {
+            require!(divides(part, x), "a row of {x} has no parts of {part}");
+            x / part
+        }
+        (&Op::Mix(part), &[weights, ref mixed @ ..]) => {
+            require!(mixed.iter().all(|&x| divides(part, x)), "{mixed:?} lack parts of {part}");
+            let parts = mixed.iter().sum::<usize>() / part.max(1);
+            require!(divides(parts, weights), "{weights} weights mix {parts} parts");
+            weights / parts * part
+        }
+        (Op::Sinkhorn(op), &[x]) => {
+            let sane = (1..=MAX_SINKHORN_ROUNDS).contains(&op.rounds);
+            require!(sane && x == product(&[op.size; 2]), "{op:?} reads a row of {x}");
+            x
+        }
         (Op::Angles(frequencies), []) => 2 * frequencies.len(),
         (Op::Rope(rope), &[x, angles]) => {
             let pairs = angles / 2;
@@ -102,6 +123,13 @@ pub(crate) fn output_width(plan: &Plan, op: &Op, inputs: &[usize]) -> Checked<us
         (Op::DeltaRule(rule), &[query, key, value, decay, rate]) => {
             delta_rule(plan, rule, [query, key, value, decay, rate])?
         }
+        (Op::Wkv(op), &[x, _, _, _, _, _]) => {
+            require!(divides(op.head, x) && inputs == [x; 6], "{op:?} reads rows of {inputs:?}");
+            holds(plan, op.state, x * op.head)?;
+            x
+        }
+        (Op::Pool(op), []) => pool(plan, op)?,
+        (Op::Select(op), _) => select(plan, op, inputs)?,
         (Op::Append(log), &[x]) => {
             let width = plan.logs()[log.0].width;
             require!(x == width, "a row of {x} is added to a log of {width}");
@@ -140,6 +168,37 @@ fn delta_rule(plan: &Plan, rule: &DeltaRule, inputs: [usize; 5]) -> Checked<usiz
     );
     holds(plan, rule.state, value * rule.key_width)?;
     Ok(value)
+}
+
+fn pool(plan: &Plan, op: &Pool) -> Checked<usize> {
+    let (values, tokens) = (plan.logs()[op.values.0], product(&[op.blocks, op.stride]));
+    require!(
+        values.stride == 1
+            && divides(op.blocks, values.width)
+            && (1..=values.window.unwrap_or(MAX_SIZE)).contains(&tokens),
+        "{} blocks of {} tokens are pooled from {values:?}",
+        op.blocks,
+        op.stride
+    );
+    if let Some(scores) = &op.scores {
+        let (log, bias) = (plan.logs()[scores.log.0], scores.bias.len());
+        require!(
+            log == values && bias == op.stride * values.width,
+            "{log:?} and {bias} biases weight {values:?}"
+        );
+    }
+    Ok(values.width / op.blocks)
+}
+
+fn select(plan: &Plan, op: &Select, inputs: &[usize]) -> Checked<usize> {
+    let keys = plan.logs()[op.keys.0];
+    let fits = match (op.ranking, inputs) {
+        (Ranking::Indexer, &[query, heads]) => query == heads * keys.width,
+        (Ranking::Chunks, &[query]) => query == keys.width,
+        _ => false,
+    };
+    require!(fits && keys.window.is_none() && op.count > 0, "{op:?} reads {inputs:?} and {keys:?}");
+    Ok(op.count.saturating_add(usize::from(op.ranking == Ranking::Chunks)))
 }
 
 fn attention(plan: &Plan, op: &Attention, query: usize, selection: &[usize]) -> Checked<usize> {

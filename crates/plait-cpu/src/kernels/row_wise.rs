@@ -117,6 +117,9 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
             }
         }
         Op::Route(route) => route.apply(token, input(0), spare.take(input(0).len()), out),
+        Op::Sum(_) | Op::Mix(_) | Op::Sinkhorn(_) | Op::Wkv(_) | Op::Pool(_) | Op::Select(_) => {
+            unreachable!("refused when the plan was compiled")
+        }
         Op::Linear { .. } | Op::DeltaRule(_) | Op::Attention(_) | Op::Experts(_) => {
             unreachable!("not scheduled row by row")
         }

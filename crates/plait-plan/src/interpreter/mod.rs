@@ -100,6 +100,13 @@ fn evaluate(op: &Op, inputs: &[&[f64]], token: u32, sequence: &mut Sequence) -> 
             x.chunks(*part).flat_map(|part| &part[columns.clone()]).copied().collect()
         }
         Op::Concat(parts) => rows::concat(*parts, inputs),
+        Op::Sum(part) => x.chunks(*part).map(|part| part.iter().sum()).collect(),
+        Op::Mix(part) => rows::mix(*part, x, &inputs[1..].concat()),
+        Op::Sinkhorn(sinkhorn) => {
+            let mut weights = vec![0.0; x.len()];
+            sinkhorn.apply(&narrow(x), &mut weights);
+            widen(&weights)
+        }
         Op::Angles(frequencies) => {
             let angles = frequencies.iter().map(|frequency| frequency * sequence.position as f64);
             angles.clone().map(f64::cos).chain(angles.map(f64::sin)).collect()
@@ -107,10 +114,13 @@ fn evaluate(op: &Op, inputs: &[&[f64]], token: u32, sequence: &mut Sequence) -> 
         Op::Rope(rope) => rows::rope(*rope, x, inputs[1]),
         Op::Convolve { taps, history } => sequence.convolve(taps, *history, x),
         Op::DeltaRule(rule) => sequence.delta_rule(rule, inputs),
+        Op::Wkv(wkv) => sequence.wkv(*wkv, inputs),
         Op::Append(log) => {
             sequence.append(*log, x);
             Vec::new()
         }
+        Op::Pool(pool) => sequence.pool(pool),
+        Op::Select(select) => sequence.select(select, x, inputs.get(1).copied()),
         Op::Attention(attention) => sequence.attend(attention, x, inputs.get(1).copied()),
         Op::Route(route) => {
             let mut chosen = vec![0.0; 2 * route.count];

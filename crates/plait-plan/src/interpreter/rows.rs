@@ -58,6 +58,17 @@ pub fn concat(parts: usize, inputs: &[&[f64]]) -> Vec<f64> {
     (0..parts).flat_map(pieces).flatten().copied().collect()
 }
 
+pub fn mix(part: usize, weights: &[f64], x: &[f64]) -> Vec<f64> {
+    let outputs = weights.len() / (x.len() / part);
+    let mut mixed = vec![0.0; outputs * part];
+    for (input, weights) in x.chunks(part).zip(weights.chunks(outputs)) {
+        for (output, &weight) in mixed.chunks_mut(part).zip(weights) {
+            add_scaled(output, weight, input);
+        }
+    }
+    mixed
+}
+
 pub fn rope(rope: Rope, x: &[f64], angles: &[f64]) -> Vec<f64> {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let mut turned = x.to_vec();

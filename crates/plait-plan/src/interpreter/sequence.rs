@@ -2,7 +2,8 @@
 
 use super::{add_scaled, dot, narrow, softmax, stretched, widen};
 use crate::{
-    Attention, DeltaRule, HostMemory, LogId, RegisterId, Source, State, StateLayout, Visible,
+    Attention, DeltaRule, HostMemory, LogId, Pool, Ranking, RegisterId, Select, Source, State,
+    StateLayout, Visible, Wkv,
 };
 
 /// A sequence's state, as the token at `position` finds it.
@@ -62,6 +63,62 @@ impl Sequence<'_> {
             dot(&column, query)
         });
         outputs.collect()
+    }
+
+    pub fn wkv(&mut self, op: Wkv, inputs: &[&[f64]]) -> Vec<f64> {
+        let &[query, key, value, decay, probe, erase] = inputs else {
+            unreachable!("the plan checked")
+        };
+        let columns = self.register(op.state).chunks_mut(op.head).zip(value).enumerate();
+        let outputs = columns.map(|(index, (stored, &value))| {
+            let head = index / op.head * op.head..;
+            let [query, key, decay, probe, erase] =
+                [query, key, decay, probe, erase].map(|x| &x[head.clone()]);
+            let old = widen(stored);
+            let mut column: Vec<f64> =
+                old.iter().zip(decay).map(|(old, decay)| old * decay).collect();
+            add_scaled(&mut column, -dot(&old, probe), erase);
+            add_scaled(&mut column, value, key);
+            stored.copy_from_slice(&narrow(&column));
+            dot(&column, query)
+        });
+        outputs.collect()
+    }
+
+    pub fn pool(&self, op: &Pool) -> Vec<f64> {
+        let whole = self.layout.log(op.values).0.width;
+        let width = whole / op.blocks;
+        let read = |(index, part): (usize, usize)| {
+            let mut scores = vec![0.0; whole];
+            if let Some(weighting) = &op.scores {
+                scores = widen(&weighting.bias[index % op.stride * whole..][..whole]);
+                add_scaled(&mut scores, 1.0, &self.entry(weighting.log, index));
+            }
+            [scores, self.entry(op.values, index)].map(|row| row[part * width..].to_vec())
+        };
+        let entries: Vec<[Vec<f64>; 2]> = op.entries(self.position).map(read).collect();
+        let average = |column: usize| {
+            let (scores, values): (Vec<f64>, Vec<f64>) =
+                entries.iter().map(|[scores, values]| (scores[column], values[column])).unzip();
+            dot(&softmax(&scores), &values)
+        };
+        (0..width).map(average).collect()
+    }
+
+    pub fn select(&self, op: &Select, query: &[f64], weights: Option<&[f64]>) -> Vec<f64> {
+        let score = |index| {
+            let key = self.entry(op.keys, index);
+            let heads = query.chunks(key.len()).map(|head| dot(head, &key));
+            match weights {
+                Some(weights) => heads.zip(weights).map(|(x, weight)| weight * x.max(0.0)).sum(),
+                None => dot(query, &key),
+            }
+        };
+        let candidates = op.candidates(&self.layout.log(op.keys).0, self.position);
+        let scores = narrow(&candidates.map(score).collect::<Vec<f64>>());
+        let mut selection = vec![0.0; op.count + usize::from(op.ranking == Ranking::Chunks)];
+        op.choose(&scores, &mut scores.clone(), &mut selection);
+        widen(&selection)
     }
 
     fn visible(&self, source: &Source, selection: &[f64]) -> Vec<usize> {
