@@ -20,7 +20,7 @@ pub const LLAMA: Family = Family {
     model_types: &["llama"],
     architectures: &["llama"],
     gguf_names: &[],
-    default_context: 2048,
+    bare: None,
     // The converter reorders Llama's query and key rows so that the pairs are adjacent.
     build: |model| build(model, None, model.is_gguf()),
 };
@@ -30,7 +30,7 @@ pub const QWEN3: Family = Family {
     model_types: &["qwen3"],
     architectures: &["qwen3"],
     gguf_names: &[],
-    default_context: 32_768,
+    bare: None,
     build: |model| build(model, Some(RmsNorm::new(model)?), false),
 };
 

@@ -20,7 +20,7 @@ pub const FAMILY: Family = Family {
     model_types: &["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"],
     architectures: &["qwen35", "qwen35moe"],
     gguf_names: GGUF_NAMES,
-    default_context: 262_144,
+    bare: None,
     build,
 };
 

@@ -9,15 +9,24 @@ use crate::{Result, loader::Scope};
 pub struct Decoder<'a> {
     model: Scope<'a>,
     table: Matrix,
+    head: &'static str,
     pub norm: RmsNorm,
 }
 
 impl<'a> Decoder<'a> {
     pub fn new(model: Scope<'a>) -> Result<Self> {
-        let vocabulary = model.size_or_axis("vocab_size", "embed_tokens", 0)?;
-        let table =
-            model.matrix("embed_tokens", vocabulary, model.config().size("hidden_size")?)?;
-        Ok(Self { model, table, norm: RmsNorm::new(model)? })
+        Self::named(model, "embed_tokens", "lm_head")
+    }
+
+    /// With other names for the embedding `table` and the output `head`.
+    pub fn named(model: Scope<'a>, table: &str, head: &'static str) -> Result<Self> {
+        let vocabulary = model.size_or_axis("vocab_size", table, 0)?;
+        let table = model.matrix(table, vocabulary, model.config().size("hidden_size")?)?;
+        Ok(Self { model, table, head, norm: RmsNorm::new(model)? })
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.table.rows()
     }
 
     pub fn embed(&self) -> Result<Value> {
@@ -40,9 +49,9 @@ impl<'a> Decoder<'a> {
         let (model, config) = (self.model, self.model.config());
         let x = self.norm.row(model, "norm", x)?;
         // GGUF marks a tied head by leaving it out.
-        if (config.is_gguf() && !model.has("lm_head")) || config.flag("tie_word_embeddings")? {
+        if (config.is_gguf() && !model.has(self.head)) || config.flag("tie_word_embeddings")? {
             return model.product(self.table.clone(), x);
         }
-        model.linear("lm_head", self.table.rows(), x)
+        model.linear(self.head, self.table.rows(), x)
     }
 }

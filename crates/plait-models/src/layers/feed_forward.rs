@@ -48,6 +48,14 @@ impl Mixture {
     pub fn new(model: Scope, each: Mlp, keys: [&str; 2], scoring: Scoring) -> Result<Self> {
         let config = model.config();
         config.require("norm_topk_prob", &[true.into()])?;
+        config.require("n_group", &[0.into(), 1.into()])?;
+        // As config.json and as GGUF give it.
+        let (name, code) = match scoring {
+            Scoring::Softmax => ("softmax", 1),
+            Scoring::Sigmoid => ("sigmoid", 2),
+            Scoring::SqrtSoftplus => ("sqrtsoftplus", 4),
+        };
+        config.require("scoring_func", &[name.into(), code.into()])?;
         let experts = config.within(keys[0], 1..=MAX_EXPERTS)?;
         let count = config.within(keys[1], 1..=experts)?;
         let scale = vec![config.number_or("routed_scaling_factor", 1.0)? as f32; experts].into();
@@ -69,6 +77,15 @@ impl Mixture {
         let experts = self.load(layer, stem, layer.width(x))?;
         let experts = Experts { experts, gating: self.each.gating };
         layer.feed_forward().op(Op::Experts(experts), &[x, route])
+    }
+
+    /// DeepSeek's form: the chosen experts, plus some that every token uses.
+    pub fn with_shared_experts(&self, layer: Scope, stem: &str, x: Value) -> Result<Value> {
+        let inner = self.each.inner * layer.config().size("n_shared_experts")?;
+        let logits = self.score(layer, &format!("{stem}.gate"), x)?;
+        let shared =
+            Mlp { inner, ..self.each }.apply(layer, &format!("{stem}.shared_experts"), x)?;
+        layer.add(self.apply(layer, &format!("{stem}.experts"), logits, x)?, shared)
     }
 
     fn load(&self, layer: Scope, stem: &str, width: usize) -> Result<Vec<Expert>> {

@@ -38,6 +38,13 @@ impl RmsNorm {
     }
 }
 
+/// A layer norm over each `part`, with a gain and a bias for every element of the row.
+pub fn layer_norm(scope: Scope, name: &str, part: usize, epsilon: f32, x: Value) -> Result<Value> {
+    let gain = Some(scope.vector(name, scope.width(x))?);
+    let x = scope.op(Op::Norm(Norm { kind: NormKind::Layer, part, epsilon, gain }), &[x])?;
+    scope.add_bias(&format!("{name}.bias"), x)
+}
+
 /// Gives each head the same `length`.
 pub fn to_length(scope: Scope, length: f32, head: usize, epsilon: f32, x: Value) -> Result<Value> {
     let gain = (length != 1.0).then(|| vec![length; head].into());

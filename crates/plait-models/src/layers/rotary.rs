@@ -23,13 +23,18 @@ impl Rotary {
         let share = config.number_or("partial_rotary_factor", 1.0)?.min(1.0);
         let width = config.size_or("qk_rope_head_dim", (head as f64 * share) as usize)?;
         let frequencies = stretched(model, config.number_or("rope_theta", 1e4)?, width)?;
-        let mut angles = model.op(Op::Angles(frequencies.into()), &[])?;
+        let pairing = if adjacent { Pairing::Adjacent } else { Pairing::Apart(width / 2) };
+        let mut rotary = Self::with(model, frequencies, Rope { head, start: 0, pairing })?;
         if scaling(config).1 == Some("yarn") {
             let usual = 1.0 + 0.1 * config.number("factor")?.max(1.0).ln();
-            angles = model.scale(angles, config.number_or("attention_factor", usual)? as f32)?;
+            let magnitude = config.number_or("attention_factor", usual)? as f32;
+            rotary.angles = model.scale(rotary.angles, magnitude)?;
         }
-        let pairing = if adjacent { Pairing::Adjacent } else { Pairing::Apart(width / 2) };
-        Ok(Self { angles, rope: Rope { head, start: 0, pairing } })
+        Ok(rotary)
+    }
+
+    pub fn with(model: Scope, frequencies: Vec<f64>, rope: Rope) -> Result<Self> {
+        Ok(Self { angles: model.op(Op::Angles(frequencies.into()), &[])?, rope })
     }
 
     pub fn apply(self, scope: Scope, x: Value) -> Result<Value> {
@@ -45,7 +50,12 @@ pub fn frequencies(base: f64, width: usize) -> Vec<f64> {
 /// The key that names the model's scaling, and that name.
 fn scaling<'a>(config: &Config<'a>) -> (&'static str, Option<&'a str>) {
     let key = if config.get("rope_type").is_some() { "rope_type" } else { "type" };
-    let unnamed = if config.get("factor").is_some() { None } else { Some("default") };
+    // ds4's GGUF files need not name YaRN.
+    let unnamed = match (config.get("beta_fast"), config.get("factor")) {
+        (Some(_), _) => Some("yarn"),
+        (None, Some(_)) => None,
+        (None, None) => Some("default"),
+    };
     (key, config.get(key).map_or(unnamed, |name| name.as_str()))
 }
 

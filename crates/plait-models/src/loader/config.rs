@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use plait_weights::{Checkpoint, Container};
 use serde_json::Value;
 
-use super::{Names, gguf};
+use super::{Names, names};
 use crate::{Error, Result};
 
 /// Far above any real width or vocabulary, and low enough that three sizes multiply safely.
@@ -29,7 +29,7 @@ impl<'a> Config<'a> {
     fn spell(&self, key: &str) -> String {
         match self.checkpoint.config()["general.architecture"].as_str() {
             Some(architecture) if self.is_gguf() => {
-                format!("{architecture}.{}", gguf::translate(self.names, key))
+                format!("{architecture}.{}", names::in_gguf(self.names, key))
             }
             _ => key.to_owned(),
         }
@@ -108,6 +108,23 @@ impl<'a> Config<'a> {
     /// One layer's entry in a list, or the setting itself if all layers share it.
     fn for_layer(&self, key: &str, layer: usize) -> Option<&'a Value> {
         self.get(key).and_then(|all| if all.is_array() { all.get(layer) } else { Some(all) })
+    }
+
+    pub fn within_at(
+        &self,
+        key: &str,
+        layer: usize,
+        range: RangeInclusive<usize>,
+    ) -> Result<usize> {
+        self.whole(key, self.for_layer(key, layer), range)
+    }
+
+    pub fn size_at(&self, key: &str, layer: usize) -> Result<usize> {
+        self.within_at(key, layer, 1..=MAX_SIZE)
+    }
+
+    pub fn number_at(&self, key: &str, layer: usize) -> Result<f64> {
+        self.read(key, self.for_layer(key, layer), "a positive number", positive)
     }
 
     /// Whether a layer is of the first of two `kinds`, for which GGUF writes `true`.

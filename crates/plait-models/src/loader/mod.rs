@@ -1,7 +1,7 @@
 //! What a family is written against: settings, tensors and a growing plan.
 
 mod config;
-mod gguf;
+mod names;
 mod ops;
 mod recipe;
 mod tensors;
@@ -11,10 +11,12 @@ use std::cell::{Cell, RefCell};
 use plait_plan::{Plan, Stage};
 use plait_weights::{Checkpoint, Container};
 
-pub use self::{config::Config, gguf::Names, recipe::Recipe};
+pub use self::{config::Config, names::Names, recipe::Recipe};
 use crate::{Error, Model, Result, families};
 
 const MAX_LAYERS: usize = 512;
+/// Selections number tokens in `f32`, which counts exactly up to here.
+const MAX_CONTEXT: usize = 1 << 24;
 
 /// What the scopes of one model share.
 struct Draft<'a> {
@@ -34,6 +36,8 @@ pub struct Scope<'a> {
     draft: &'a Draft<'a>,
     /// The name of a list of layers, and an index in it.
     layer: Option<(&'static str, usize)>,
+    /// How a port of the model, other than GGUF, names its tensors.
+    renames: Names,
     /// Where matrix products are counted.
     stage: Stage,
 }
@@ -51,11 +55,18 @@ pub fn build(checkpoint: &Checkpoint, recipe: Option<Recipe>) -> Result<Model> {
     };
     draft.config.require("quantization_config.quant_method", &["fp8".into()])?;
     draft.config.require("quantization_config.weight_block_size", &[[128, 128].into()])?;
-    let context = draft.config.optional("max_position_embeddings", 1..=u32::MAX as usize)?;
-    let logits = (family.build)(Scope { draft: &draft, layer: None, stage: Stage::Projections })?;
+    let context = match &family.bare {
+        Some(bare) => bare.context,
+        None => draft.config.within("max_position_embeddings", 1..=MAX_CONTEXT)?,
+    };
+    let logits = (family.build)(Scope {
+        draft: &draft,
+        layer: None,
+        renames: &[],
+        stage: Stage::Projections,
+    })?;
     let mut plan = draft.plan.take();
     plan.add_output(logits);
-    let context = context.unwrap_or(family.default_context);
     Ok(Model { plan, family: family.name, context, layers: draft.layers.take() })
 }
 
@@ -72,6 +83,23 @@ impl<'a> Scope<'a> {
 
     pub fn layer(self, list: &'static str, index: usize) -> Self {
         Self { layer: Some((list, index)), ..self }
+    }
+
+    pub fn renamed(self, renames: Names) -> Self {
+        Self { renames, ..self }
+    }
+
+    /// The length of a `list` of layers: the setting `key`, or else how many have a `tensor`.
+    pub fn length_of(self, list: &'static str, key: &str, tensor: &str) -> Result<usize> {
+        let found = (0..).take_while(|&index| self.layer(list, index).has(tensor)).count();
+        let stated = match self.config().get(key) {
+            None if found > 0 => found,
+            _ => self.config().within(key, 1..=MAX_LAYERS)?,
+        };
+        if found > stated {
+            return Err(self.error(format!("there are {found} layers, but {key} is {stated}")));
+        }
+        Ok(stated)
     }
 
     /// The number of layers, without those that only predict further tokens.

@@ -12,8 +12,8 @@ impl Scope<'_> {
     pub fn op(self, op: Op, inputs: &[Value]) -> Result<Value> {
         let stage = match op {
             Op::Linear { .. } | Op::Experts(_) => self.stage,
-            Op::DeltaRule(_) => Stage::Recurrence,
-            Op::Attention(_) => Stage::Attention,
+            Op::DeltaRule(_) | Op::Wkv(_) => Stage::Recurrence,
+            Op::Attention(_) | Op::Select(_) => Stage::Attention,
             _ => Stage::Rest,
         };
         self.draft.plan.borrow_mut().push(op, inputs, stage).map_err(|error| self.error(error))

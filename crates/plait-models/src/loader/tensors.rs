@@ -1,9 +1,11 @@
 //! Tensors, asked for by their original names without `.weight`, in the shape the settings imply.
 
+use std::sync::Arc;
+
 use plait_plan::Vector;
 use plait_weights::{Format, Matrix, Tensor};
 
-use super::{Scope, gguf, recipe};
+use super::{Scope, names, recipe};
 use crate::{Error, Result};
 
 /// Where releases keep the text model.
@@ -13,16 +15,17 @@ const MAX_VECTOR: usize = 1 << 22;
 
 impl<'a> Scope<'a> {
     fn full_name(self, name: &str) -> String {
+        let renamed = |name| names::translate(&[self.renames], name);
         match (self.layer, self.is_gguf()) {
-            (None, false) => name.to_owned(),
+            (None, false) => renamed(name),
             (None, true) => self.gguf_name(name),
-            (Some((list, index)), false) => format!("{list}.{index}.{name}"),
+            (Some((list, index)), false) => format!("{}.{index}.{}", renamed(list), renamed(name)),
             (Some((_, index)), true) => format!("blk.{index}.{}", self.gguf_name(name)),
         }
     }
 
     fn gguf_name(self, name: &str) -> String {
-        gguf::translate(self.draft.names, name)
+        names::in_gguf(self.draft.names, name)
     }
 
     fn find(self, name: &str) -> Option<&'a Tensor> {
@@ -99,12 +102,33 @@ impl<'a> Scope<'a> {
         if self.draft.recipe.is_none() {
             return Ok(self.holding(name, len)?.to_f32()?.into());
         }
-        if len > MAX_VECTOR {
-            return Err(self.error(format!("{name} would have {len} elements")));
-        }
+        self.check_drawn(name, len)?;
         let (mean, spread) = (recipe::mean(&self.gguf_name(name)), 0.1 * (len as f32).sqrt());
         let noise = self.draw(name, Format::F32, 1, len).to_f32();
         Ok(noise.iter().map(|noise| mean + spread * noise).collect())
+    }
+
+    /// A table of `len` integers below `limit`. A random one has runs of consecutive integers.
+    pub fn indices(self, name: &str, len: usize, limit: usize) -> Result<Arc<[u32]>> {
+        if self.draft.recipe.is_some() {
+            self.check_drawn(name, len)?;
+            return Ok((0..len).map(|index| (index % limit) as u32).collect());
+        }
+        let tensor = self.holding(name, len)?;
+        let checked =
+            |index: i64| match usize::try_from(index) {
+                Ok(index) if index < limit => Ok(index as u32),
+                _ => Err(self
+                    .error(format!("tensor {} holds {index}, outside 0..{limit}", tensor.name()))),
+            };
+        tensor.to_integers()?.into_iter().map(checked).collect()
+    }
+
+    fn check_drawn(self, name: &str, len: usize) -> Result<()> {
+        if len > MAX_VECTOR {
+            return Err(self.error(format!("{name} would have {len} elements")));
+        }
+        Ok(())
     }
 
     fn holding(self, name: &str, len: usize) -> Result<&'a Tensor> {

@@ -1,8 +1,9 @@
-//! What GGUF calls the settings and tensors that several families share.
+//! Other names for settings and tensors than those of the original release.
 
-/// Pairs of a name in the original release and in GGUF, for settings and tensors alike.
+/// Pairs of an original name and another. An original that ends in a dot stands for a prefix.
 pub type Names = &'static [(&'static str, &'static str)];
 
+/// What GGUF calls the things that several families have.
 const SHARED: Names = &[
     ("max_position_embeddings", "context_length"),
     ("num_hidden_layers", "block_count"),
@@ -14,7 +15,16 @@ const SHARED: Names = &[
     ("head_dim", "attention.key_length"),
     ("rms_norm_eps", "attention.layer_norm_rms_epsilon"),
     ("sliding_window", "attention.sliding_window"),
+    ("q_lora_rank", "attention.q_lora_rank"),
+    ("index_n_heads", "attention.indexer.head_count"),
+    ("index_head_dim", "attention.indexer.key_length"),
+    ("index_topk", "attention.indexer.top_k"),
     ("num_experts", "expert_count"),
+    ("n_routed_experts", "expert_count"),
+    ("n_shared_experts", "expert_shared_count"),
+    ("n_group", "expert_group_count"),
+    ("scoring_func", "expert_gating_func"),
+    ("routed_scaling_factor", "expert_weights_scale"),
     ("num_experts_per_tok", "expert_used_count"),
     ("moe_intermediate_size", "expert_feed_forward_length"),
     ("norm_topk_prob", "expert_weights_norm"),
@@ -50,11 +60,20 @@ const SHARED: Names = &[
     ("mlp.experts.down_proj", "ffn_down_exps"),
 ];
 
-/// A family's own names come first. A name that is in neither list is the same in GGUF.
-pub fn translate(family: Names, name: &str) -> String {
-    match (family.iter().chain(SHARED).find(|pair| pair.0 == name), name.strip_suffix(".bias")) {
-        (Some(pair), _) => pair.1.to_owned(),
-        (None, Some(stem)) => translate(family, stem) + ".bias",
-        (None, None) => name.to_owned(),
+/// A name in GGUF. The family's own names come before the shared ones.
+pub fn in_gguf(family: Names, name: &str) -> String {
+    translate(&[family, SHARED], name)
+}
+
+/// The first match in `tables` wins. A name that is in none stays as it is.
+pub fn translate(tables: &[Names], name: &str) -> String {
+    let pairs = || tables.iter().copied().flatten();
+    if let Some((_, other)) = pairs().find(|(original, _)| *original == name) {
+        return (*other).to_owned();
+    } else if let Some(stem) = name.strip_suffix(".bias") {
+        return translate(tables, stem) + ".bias";
     }
+    let mut prefixes = pairs().filter(|(original, _)| original.ends_with('.'));
+    let renamed = prefixes.find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)));
+    renamed.unwrap_or_else(|| name.to_owned())
 }
