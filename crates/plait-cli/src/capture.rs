@@ -50,6 +50,14 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let step_rows = arguments.chunk.map(|chunk| chunk.get().min(tokens.len().max(1)));
     let setup = load::fit(&model, &Options { step_rows, ..arguments.model.engine.options()? })?;
     setup.check_prompt(tokens.len())?;
+    let rows = setup.step_rows().min(tokens.len());
+    let (logit_bytes, left) = (rows * model.vocabulary() * size_of::<f32>(), setup.spare_bytes());
+    ensure!(
+        logit_bytes <= left,
+        "the logits of {rows} tokens take {}, and {} is left; use a smaller --chunk or --context",
+        terminal::size(logit_bytes),
+        terminal::size(left)
+    );
 
     let cannot_write = || format!("cannot write {}", arguments.out.display());
     // Ctrl-C must get to remove the unfinished file.

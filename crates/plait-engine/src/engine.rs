@@ -1,16 +1,24 @@
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use plait_plan::{Program, Span, State};
 
-use crate::{Error, Result, Sampler, Setup, StageTimes, logits, plait_cpu};
+use crate::{Error, Result, Sampler, Setup, StageTimes, logits};
 
 /// A model that is ready to compute, for any number of [`Sequence`]s.
 pub struct Engine {
     setup: Setup,
     program: Box<dyn Program>,
-    /// The states of dropped sequences, whose memory only the program can take back.
-    dropped: Receiver<State>,
-    on_drop: Sender<State>,
+    dropped: Arc<Dropped>,
+}
+
+/// The states of an engine's dropped sequences, whose memory only its program can take back.
+#[derive(Debug, Default)]
+struct Dropped(Mutex<Vec<State>>);
+
+impl Dropped {
+    fn states(&self) -> MutexGuard<'_, Vec<State>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// Some tokens and what a model remembers of them. Dropping it leaves its memory to the engine's
@@ -20,16 +28,15 @@ pub struct Sequence {
     /// `None` until the first token is read.
     state: Option<State>,
     tokens: Vec<u32>,
-    on_drop: Sender<State>,
+    dropped: Arc<Dropped>,
 }
 
 impl Engine {
     /// Packs the weights, which is the slow part of loading.
     pub fn new(setup: Setup) -> Result<Self> {
         setup.check_memory()?;
-        let program = Box::new(plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?);
-        let (on_drop, dropped) = mpsc::channel();
-        Ok(Self { setup, program, dropped, on_drop })
+        let program = plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?;
+        Ok(Self { setup, program, dropped: Arc::default() })
     }
 
     /// What it was made from.
@@ -40,7 +47,7 @@ impl Engine {
     /// An empty sequence. It takes memory as it grows.
     pub fn sequence(&self) -> Sequence {
         let tokens = Vec::with_capacity(self.setup.context());
-        Sequence { state: None, tokens, on_drop: self.on_drop.clone() }
+        Sequence { state: None, tokens, dropped: Arc::clone(&self.dropped) }
     }
 
     /// A copy of `sequence` that goes its own way.
@@ -60,6 +67,9 @@ impl Engine {
         tokens: &[u32],
         wanted: usize,
     ) -> Result<&[f32]> {
+        if !Arc::ptr_eq(&self.dropped, &sequence.dropped) {
+            return Err(plait_plan::Error::ForeignState.into());
+        }
         self.reclaim()?;
         let state = match &mut sequence.state {
             Some(state) => state,
@@ -95,7 +105,7 @@ impl Engine {
     }
 
     fn reclaim(&mut self) -> Result<()> {
-        Ok(self.dropped.try_iter().try_for_each(|state| self.program.release(state))?)
+        Ok(self.dropped.states().drain(..).try_for_each(|state| self.program.release(state))?)
     }
 }
 
@@ -108,10 +118,7 @@ impl Sequence {
     /// Forgets every token.
     pub fn clear(&mut self) {
         self.tokens.clear();
-        if let Some(state) = self.state.take() {
-            // If the engine is gone, so is the memory.
-            let _ = self.on_drop.send(state);
-        }
+        self.dropped.states().extend(self.state.take());
     }
 }
 

@@ -13,7 +13,6 @@ mod error;
 mod host;
 mod logits;
 mod model;
-mod plait_cpu;
 mod quality;
 mod reply;
 mod sampler;

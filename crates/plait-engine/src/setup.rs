@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, str::FromStr};
 
-use crate::plait_cpu::{self, CpuOptions};
+use plait_cpu::CpuOptions;
 use plait_plan::{Op, Plan, Settings, StateLayout};
 
 use crate::{CacheFormat, Error, Instructions, Model, Result, error::require, host};
@@ -199,6 +199,11 @@ impl Setup {
     pub fn total_bytes(&self) -> usize {
         let state = self.state_bytes(self.context()).saturating_mul(self.sequences);
         self.weight_bytes().saturating_add(state)
+    }
+
+    /// The memory that is then still free.
+    pub fn spare_bytes(&self) -> usize {
+        self.available.saturating_sub(self.total_bytes())
     }
 
     /// The memory that it was fitted to.

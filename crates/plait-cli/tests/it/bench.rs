@@ -1,0 +1,36 @@
+use crate::Desk;
+
+#[test]
+fn json_has_each_part_that_was_asked_for() {
+    let desk = Desk::new();
+    let both = desk.plait("bench @qwen3_5_moe --prompt 9 --generate 3 --depth 70 --json").json();
+    for key in ["prefill_tps", "decode_tps", "prefill_gops", "decode_gbps", "load_seconds"] {
+        assert!(both[key].as_f64().unwrap() > 0.0, "{key} in {both}");
+    }
+    assert_eq!(both["decode_stage_ms"].as_object().unwrap().len(), 5);
+    let one = desk.plait("bench @llama --prompt 0 --generate 2 --repetitions 1 --json").json();
+    assert!(one["prefill_tps"].is_null() && one["decode_tps_stddev"] == 0.0, "{one}");
+}
+
+#[test]
+fn a_bare_config_runs_with_random_weights() {
+    let desk = Desk::new();
+    desk.write(
+        "config.json",
+        std::fs::read(crate::fixtures().join("qwen3_5/config.json")).unwrap(),
+    );
+    desk.plait("bench config.json").refuses(&["config.json", "no weights"]);
+    let table = desk.plait("bench config.json --random q4_0 --prompt 4 --generate 2").succeeds();
+    for word in ["prefill", "decode", "projections", "feed-forward", "recurrence", "GOP/s"] {
+        assert!(table.stdout.contains(word), "{table:?}");
+    }
+}
+
+#[test]
+fn impossible_sizes_are_refused() {
+    let desk = Desk::new();
+    desk.plait("bench @llama --prompt 0 --generate 0").refuses(&["both 0"]);
+    desk.plait("bench @llama --prompt 9 --generate 1 --depth 9 --context 17")
+        .refuses(&["18", "17"]);
+    desk.plait(&format!("bench @llama --depth {}", usize::MAX)).refuses(&["context"]);
+}

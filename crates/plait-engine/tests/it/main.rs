@@ -1,0 +1,45 @@
+//! The library, on the small models under `fixtures/`.
+
+mod fitting;
+mod replies;
+mod sameness;
+
+use std::path::{Path, PathBuf};
+
+use plait_engine::{Engine, Model, Options, Setup};
+
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
+}
+
+fn model(name: &str) -> Model {
+    Model::open(fixtures().join(name)).unwrap()
+}
+
+fn every_model() -> Vec<Model> {
+    let paths = fixtures().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let models: Vec<_> =
+        paths.filter(|path| path.is_dir()).map(|path| Model::open(path).unwrap()).collect();
+    assert!(!models.is_empty());
+    models
+}
+
+fn engine(model: &Model, options: &Options) -> Engine {
+    Engine::new(Setup::new(model, options).unwrap()).unwrap()
+}
+
+/// Ordinary tokens in no simple order.
+fn tokens(count: usize, salt: u32) -> Vec<u32> {
+    (0..count as u32).map(|index| 3 + (index * index + 31 * index + 97 * salt) % 251).collect()
+}
+
+fn bits(logits: &[f32]) -> Vec<u32> {
+    logits.iter().map(|logit| logit.to_bits()).collect()
+}
+
+/// The bits of every position's logits, from an empty sequence.
+fn read_all(engine: &mut Engine, tokens: &[u32], chunk: usize) -> Vec<u32> {
+    let mut sequence = engine.sequence();
+    let step = |chunk: &[u32]| bits(engine.step(&mut sequence, chunk, chunk.len()).unwrap());
+    tokens.chunks(chunk).flat_map(step).collect()
+}
