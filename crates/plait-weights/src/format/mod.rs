@@ -114,8 +114,8 @@ impl Format {
 
     /// Unpacks whole blocks, at most 256 weights, into the start of `out`.
     ///
-    /// The rest of `out` is left as it was, and so are its offsets if the format has none. This is
-    /// plain, inlined code that takes on the instruction set of its caller.
+    /// The rest of `out` means nothing afterwards, nor do its offsets if the format has none. This
+    /// is plain, inlined code that takes on the instruction set of its caller.
     ///
     /// # Panics
     /// If the format has no [`scheme`](Self::scheme).

@@ -2,7 +2,8 @@
 
 use super::Strip;
 use super::words::{
-    ONES, at, f16_at, set_multipliers, split_nibbles, spread_nibbles, u16_at, u32_at, u64_at,
+    ONES, at, eight_times, f16_at, field, nibbles, set_multipliers, set_run, spread_nibbles, stack,
+    u16_at, u32_at, u64_at,
 };
 
 /// 16 multiplier pairs, 2-bit codes, scale, negated offset.
@@ -10,15 +11,12 @@ use super::words::{
 pub fn q2_k(block: &[u8; 84], out: &mut Strip) {
     out.scales[0] = f16_at(block, 80);
     out.offsets[0] = -f16_at(block, 82);
-    for (group, pair) in at::<16>(block, 0).iter().enumerate() {
-        out.multipliers[group] = (pair & 15) as i8;
-        out.offset_multipliers[group] = pair >> 4;
-    }
-    for (run, codes) in runs(out) {
-        for (i, code) in codes.iter_mut().enumerate() {
-            *code = two_bits(at(block, 16), run, i);
-        }
-    }
+    let (low, high) = (field::<2>(block, 0, 0, 4), field::<2>(block, 0, 4, 4));
+    out.multipliers = bytemuck::cast([low[0].to_le(), low[1].to_le()]);
+    out.offset_multipliers = bytemuck::cast([high[0].to_le(), high[1].to_le()]);
+    eight_times!(|run| {
+        set_run(out, run, two_bits(block, 16, run));
+    });
 }
 
 /// Third bits, low two bits, 6-bit multipliers, scale.
@@ -31,32 +29,28 @@ pub fn q3_k(block: &[u8; 110], out: &mut Strip) {
         let biased = (low >> (4 * half)) & (15 * ONES) | ((high >> (4 * half)) & (3 * ONES)) << 4;
         set_multipliers(biased, 32, &mut out.multipliers[8 * half..]);
     }
-    for (run, codes) in runs(out) {
-        for (i, code) in codes.iter_mut().enumerate() {
-            *code = two_bits(at(block, 32), run, i) | ((block[i] >> run) & 1) << 2;
-        }
-    }
+    eight_times!(|run| {
+        set_run(out, run, stack(two_bits(block, 32, run), 2, field(block, 0, run, 1)));
+    });
 }
 
 /// Scales, nibbles.
 #[inline(always)]
 pub fn q4_k(block: &[u8; 144], out: &mut Strip) {
     scales_and_offsets(at(block, 0), out);
-    for pair in 0..4 {
-        split_nibbles::<32>(at(block, 16 + 32 * pair), &mut out.codes[64 * pair..]);
-    }
+    eight_times!(|run| {
+        set_run(out, run, field(block, 16 + 32 * (run / 2), 4 * (run % 2), 4));
+    });
 }
 
 /// Scales, fifth bits, nibbles.
 #[inline(always)]
 pub fn q5_k(block: &[u8; 176], out: &mut Strip) {
     scales_and_offsets(at(block, 0), out);
-    for (run, codes) in runs(out) {
-        for (i, code) in codes.iter_mut().enumerate() {
-            let low = (block[48 + 32 * (run / 2) + i] >> (4 * (run % 2))) & 15;
-            *code = low | ((block[16 + i] >> run) & 1) << 4;
-        }
-    }
+    eight_times!(|run| {
+        let low = field(block, 48 + 32 * (run / 2), 4 * (run % 2), 4);
+        set_run(out, run, stack(low, 4, field(block, 16, run, 1)));
+    });
 }
 
 /// Nibbles, high two bits, signed multipliers, scale.
@@ -66,37 +60,31 @@ pub fn q6_k(block: &[u8; 210], out: &mut Strip) {
     for group in 0..16 {
         out.multipliers[group] = block[192 + group] as i8;
     }
-    for (run, codes) in runs(out) {
-        for (i, code) in codes.iter_mut().enumerate() {
-            let low = (block[64 * (run / 4) + 32 * (run % 2) + i] >> (2 * (run & 2))) & 15;
-            *code = low | two_bits(at(block, 128), run, i) << 4;
-        }
-    }
+    eight_times!(|run| {
+        let low = field(block, 64 * (run / 4) + 32 * (run % 2), 2 * (run & 2), 4);
+        set_run(out, run, stack(low, 4, two_bits(block, 128, run)));
+    });
 }
 
 /// Scale, high two bits of the multipliers, their low nibbles, nibbles.
 #[inline(always)]
 pub fn iq4_xs(block: &[u8; 136], out: &mut Strip) {
     out.scales[0] = f16_at(block, 0);
-    let (high, low) = (u16_at(block, 2), spread_nibbles(u32_at(block, 4)).to_le_bytes());
-    for (group, low) in low.into_iter().enumerate() {
-        out.multipliers[group] = (low | ((high >> (2 * group)) as u8 & 3) << 4) as i8 - 32;
-    }
-    for (run, codes) in runs(out) {
-        split_nibbles::<16>(at(block, 8 + 16 * run), codes);
-    }
+    let high = u32::from(u16_at(block, 2));
+    let high = (high | high << 8) & 0x00ff_00ff;
+    let high = (high | high << 4) & 0x0f0f_0f0f;
+    let high = (high | high << 2) & 0x3333_3333;
+    let biased = spread_nibbles(u32_at(block, 4)) | spread_nibbles(high) << 4;
+    set_multipliers(biased, 32, &mut out.multipliers);
+    eight_times!(|run| {
+        set_run(out, run, nibbles(block, 8 + 16 * run));
+    });
 }
 
-/// The strip's codes in eight runs of 32.
+/// A run of 2-bit fields, where four runs share 32 bytes.
 #[inline(always)]
-fn runs(out: &mut Strip) -> impl Iterator<Item = (usize, &mut [u8; 32])> {
-    out.codes.as_chunks_mut().0.iter_mut().enumerate()
-}
-
-/// Weight `i` of a run, where four runs share 32 bytes.
-#[inline(always)]
-fn two_bits(packed: &[u8; 64], run: usize, i: usize) -> u8 {
-    (packed[32 * (run / 4) + i] >> (2 * (run % 4))) & 3
+fn two_bits(block: &[u8], offset: usize, run: usize) -> [u64; 4] {
+    field(block, offset + 32 * (run / 4), 2 * (run % 4), 2)
 }
 
 /// The head of Q4_K and Q5_K: scale, negated offset, then eight 6-bit multipliers for each.

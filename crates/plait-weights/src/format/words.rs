@@ -1,5 +1,6 @@
 //! Fixed-size fields of a block. Offsets are constants after inlining, so no check survives.
 
+use super::Strip;
 use super::floats::f16_to_f32;
 
 /// 1 in each byte of a word.
@@ -30,17 +31,56 @@ pub(super) fn f16_at(bytes: &[u8], offset: usize) -> f32 {
     f16_to_f32(u16_at(bytes, offset))
 }
 
-/// Writes the low nibbles of `packed`, then its high nibbles.
+/// The same bit field of `8 * N` bytes, moved to the bottom of each. Working on whole words is
+/// quick on any processor, and the words of one call fit a vector.
 #[inline(always)]
-pub(super) fn split_nibbles<const N: usize>(packed: &[u8; N], codes: &mut [u8]) {
-    let packed = *packed;
-    for i in 0..N {
-        codes[i] = packed[i] & 15;
+pub(super) fn field<const N: usize>(
+    bytes: &[u8],
+    offset: usize,
+    shift: usize,
+    bits: usize,
+) -> [u64; N] {
+    let mut words = [0; N];
+    for (i, word) in words.iter_mut().enumerate() {
+        *word = (u64_at(bytes, offset + 8 * i) >> shift) & (((1 << bits) - 1) * ONES);
     }
+    words
+}
+
+/// Sets `high` above the `bits` bits of `low`.
+#[inline(always)]
+pub(super) fn stack<const N: usize>(mut low: [u64; N], bits: usize, high: [u64; N]) -> [u64; N] {
     for i in 0..N {
-        codes[N + i] = packed[i] >> 4;
+        low[i] |= high[i] << bits;
+    }
+    low
+}
+
+/// The low nibbles of 16 bytes, then their high nibbles.
+#[inline(always)]
+pub(super) fn nibbles(bytes: &[u8], offset: usize) -> [u64; 4] {
+    let ([a, b], [c, d]) = (field(bytes, offset, 0, 4), field(bytes, offset, 4, 4));
+    [a, b, c, d]
+}
+
+/// Writes one of the eight runs of 32 codes.
+#[inline(always)]
+pub(super) fn set_run(out: &mut Strip, run: usize, words: [u64; 4]) {
+    for (i, word) in words.into_iter().enumerate() {
+        out.codes.as_chunks_mut().0[4 * run + i] = word.to_le_bytes();
     }
 }
+
+/// Repeats a block for indices 0 to 7, so that each copy's offsets and shifts are constants.
+macro_rules! eight_times {
+    (|$index:ident| $body:block) => {
+        eight_times!($index $body 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident $body:block $($value:literal)*) => {
+        $({ let $index: usize = $value; $body })*
+    };
+}
+pub(super) use eight_times;
 
 /// Spreads the eight nibbles of a word over the bytes of a wider one, lowest first.
 #[inline(always)]
@@ -51,11 +91,9 @@ pub(super) fn spread_nibbles(nibbles: u32) -> u64 {
     (word | word << 4) & (15 * ONES)
 }
 
-/// Writes the bytes of `word` as eight multipliers, each less `bias`.
+/// Writes the bytes of `word`, which are below 128, as eight multipliers, each less `bias`.
 #[inline(always)]
-pub(super) fn set_multipliers(word: u64, bias: u8, multipliers: &mut [i8]) {
-    let bytes = word.to_le_bytes();
-    for i in 0..8 {
-        multipliers[i] = bytes[i].wrapping_sub(bias) as i8;
-    }
+pub(super) fn set_multipliers(word: u64, bias: u64, multipliers: &mut [i8]) {
+    let signed = ((word | (128 * ONES)) - bias * ONES) ^ (128 * ONES);
+    bytemuck::cast_slice_mut(&mut multipliers[..8]).copy_from_slice(&signed.to_le_bytes());
 }

@@ -125,12 +125,8 @@ impl Matrix {
             return &bytes[scale(&rows, row_bytes)];
         }
         scratch.resize(rows.len() * row_bytes, 0);
-        let strip_bytes = self.format.bytes_for(Strip::LEN);
-        for (index, row) in rows.enumerate() {
-            let strips = scratch[index * row_bytes..][..row_bytes].chunks_mut(strip_bytes);
-            for (strip, out) in strips.enumerate() {
-                self.fill(row, strip * Strip::LEN, out);
-            }
+        for (row, out) in rows.zip(scratch.chunks_mut(row_bytes.max(1))) {
+            self.fill(row, 0, out);
         }
         scratch
     }
@@ -198,12 +194,20 @@ impl Matrix {
         }
     }
 
-    /// Produces the strip that starts at `column` in a row of the source.
+    /// Produces part of a row of the source, from a `column` where a strip starts.
     fn fill(&self, row: usize, column: usize, out: &mut [u8]) {
+        let strip_bytes = self.format.bytes_for(Strip::LEN);
+        let strips = (column..).step_by(Strip::LEN).zip(out.chunks_mut(strip_bytes));
         match &*self.source {
             Source::Stored(_) => unreachable!("stored rows are borrowed"),
-            Source::Random(random) => random.fill(row, column, out),
-            Source::Quantized(original) => quantize::fill(original, self.format, row, column, out),
+            Source::Random(random) => {
+                strips.for_each(|(column, out)| random.fill(row, column, out))
+            }
+            Source::Quantized(original) => {
+                strips.for_each(|(column, out)| {
+                    quantize::fill(original, self.format, row, column, out)
+                });
+            }
             Source::Fp4(fp4) => fp4.fill(row, column, out),
             Source::Fp8(fp8) => fp8.fill(row, column, out),
         }

@@ -1,6 +1,7 @@
 //! Rounding to Q8_0 and Q4_0 as rows are read.
 
 use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::{Matrix, Source, check_blocks};
 use crate::{Error, Format, Result, Strip};
@@ -25,28 +26,46 @@ pub(super) fn fill(original: &Matrix, format: Format, row: usize, column: usize,
     let mut values = [0.0; Strip::LEN];
     let values = &mut values[..out.len() / format.block_bytes() * 32];
     original.decode_from(row, column, values);
-    for (values, block) in values.as_chunks().0.iter().zip(out.chunks_mut(format.block_bytes())) {
-        let (scale_bytes, codes) = block.split_at_mut(2);
-        let scale = if format == Format::Q8_0 { q8_0(values, codes) } else { q4_0(values, codes) };
-        scale_bytes.copy_from_slice(&scale.to_le_bytes());
+    let blocks = values.as_chunks().0;
+    // The extreme value takes the extreme level. Finding all scales first lets that work overlap.
+    let mut scales = [0.0; 8];
+    for (scale, values) in scales.iter_mut().zip(blocks) {
+        let extreme = extreme(values);
+        *scale = if format == Format::Q8_0 { extreme.abs() / 127.0 } else { extreme / -8.0 };
+    }
+    let mut stored = [f16::ZERO; 8];
+    stored.convert_from_f32_slice(&scales);
+    stored.convert_to_f32_slice(&mut scales);
+    let inverses = scales.map(|scale| if scale == 0.0 { 0.0 } else { 1.0 / scale });
+    for (index, block) in out.chunks_mut(format.block_bytes()).enumerate() {
+        let (values, inverse) = (&blocks[index], inverses[index]);
+        match format {
+            Format::Q8_0 => q8_0(values, inverse, &mut block[2..]),
+            _ => scales[index] = q4_0(values, inverse, &mut block[2..]),
+        }
+    }
+    stored.convert_from_f32_slice(&scales);
+    for (block, scale) in out.chunks_mut(format.block_bytes()).zip(stored) {
+        block[..2].copy_from_slice(&scale.to_le_bytes());
     }
 }
 
-fn q8_0(values: &[f32; 32], codes: &mut [u8]) -> f16 {
-    let scale = f16::from_f32(extreme(values).abs() / 127.0);
-    for (code, level) in codes.iter_mut().zip(levels(values, scale, -127.0, 127.0)) {
-        *code = low_byte(level);
+fn q8_0(values: &[f32; 32], inverse: f32, codes: &mut [u8]) {
+    for (code, value) in codes[..32].iter_mut().zip(values) {
+        *code = low_byte(clamp(value * inverse, -127.0, 127.0));
     }
-    scale
 }
 
-/// The extreme value takes level -8, and the scale is then fitted to the levels by least squares.
-fn q4_0(values: &[f32; 32], codes: &mut [u8]) -> f16 {
-    let levels = levels(values, f16::from_f32(extreme(values) / -8.0), -8.0, 7.0);
+/// Writes the codes, and returns the scale that fits them best by least squares.
+fn q4_0(values: &[f32; 32], inverse: f32, codes: &mut [u8]) -> f32 {
+    let mut levels = *values;
+    for level in &mut levels {
+        *level = (clamp(*level * inverse, -8.0, 7.0) + ROUNDER) - ROUNDER;
+    }
     for (i, code) in codes[..16].iter_mut().enumerate() {
         *code = low_byte(levels[i] + 8.0 + 16.0 * (levels[16 + i] + 8.0));
     }
-    f16::from_f32(dot(values, &levels) / dot(&levels, &levels).max(1.0))
+    dot(values, &levels) / dot(&levels, &levels).max(1.0)
 }
 
 /// Adding this leaves a small float's nearest integer in the low bits, on any instruction set.
@@ -56,17 +75,22 @@ fn low_byte(level: f32) -> u8 {
     (level + ROUNDER).to_bits() as u8
 }
 
-/// The nearest levels under the scale as it will be stored.
-fn levels(values: &[f32; 32], scale: f16, lowest: f32, highest: f32) -> [f32; 32] {
-    let scale = scale.to_f32();
-    let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-    values.map(|value| ((value * inverse).clamp(lowest, highest) + ROUNDER) - ROUNDER)
+fn clamp(value: f32, lowest: f32, highest: f32) -> f32 {
+    lower(higher(value, lowest), highest)
+}
+
+/// Unlike `f32::max`, one instruction everywhere.
+fn higher(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+fn lower(a: f32, b: f32) -> f32 {
+    if a < b { a } else { b }
 }
 
 /// The value furthest from zero.
 fn extreme(values: &[f32; 32]) -> f32 {
-    let highest = reduce(*values, |a, b| if a > b { a } else { b });
-    let lowest = reduce(*values, |a, b| if a < b { a } else { b });
+    let (highest, lowest) = (reduce(*values, higher), reduce(*values, lower));
     if highest > -lowest { highest } else { lowest }
 }
 
@@ -74,13 +98,15 @@ fn dot(a: &[f32; 32], b: &[f32; 32]) -> f32 {
     reduce(std::array::from_fn(|i| a[i] * b[i]), |a, b| a + b)
 }
 
-/// Folds in halves, an order that vectorises.
+/// Combines four lanes at a time, an order that vectorises.
 #[inline(always)]
-fn reduce(mut values: [f32; 32], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [16, 8, 4, 2, 1] {
-        for i in 0..half {
-            values[i] = combine(values[i], values[half + i]);
+fn reduce(values: [f32; 32], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let quads = values.as_chunks::<4>().0;
+    let mut lanes = quads[0];
+    for quad in &quads[1..] {
+        for i in 0..4 {
+            lanes[i] = combine(lanes[i], quad[i]);
         }
     }
-    values[0]
+    combine(combine(lanes[0], lanes[2]), combine(lanes[1], lanes[3]))
 }

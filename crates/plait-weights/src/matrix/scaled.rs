@@ -73,10 +73,13 @@ impl Fp4 {
         for (block, (pairs, &scale)) in out.as_chunks_mut::<17>().0.iter_mut().zip(sources) {
             block[0] = scale;
             // MXFP4 pairs column `i` with `i + 16` rather than with its neighbour.
+            let mut swapped = [[0; 2]; 8];
             for i in 0..8 {
-                block[1 + 2 * i] = pairs[i] & 15 | pairs[8 + i] << 4;
-                block[2 + 2 * i] = pairs[i] >> 4 | pairs[8 + i] & 0xf0;
+                let word = u16::from_le_bytes([pairs[i], pairs[8 + i]]);
+                let difference = (word ^ word >> 4) & 0xf0;
+                swapped[i] = (word ^ difference ^ difference << 4).to_le_bytes();
             }
+            block[1..].copy_from_slice(swapped.as_flattened());
         }
     }
 
