@@ -44,9 +44,7 @@ def write_formats(out: Path, rows: int, rng: np.random.Generator) -> None:
         writer.add_tensor(name, data, raw_dtype=Type[name])
         with np.errstate(all="ignore"):
             sums = checksums(gguf.quants.dequantize(data, Type[name]))
-        writer.add_key_value(
-            name, sums, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32
-        )
+        writer.add_key_value(name, sums, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32)
     weights = (0.02 * rng.standard_t(5, (rows, 608))).astype(np.float16)
     weights[0, :32] = 0
     writer.add_tensor("original", weights)
@@ -98,9 +96,7 @@ def write_scaled(out: Path) -> None:
         decoded[name] = fp8.float() * tiles[:130, :288]
     codes = torch.stack([fp4 & 15, fp4 >> 4], dim=-1).flatten(1).int()
     sign, exponent, mantissa = 1 - 2 * (codes >> 3), codes >> 1 & 3, (codes & 1) / 2
-    values = torch.where(
-        exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1)
-    )
+    values = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1))
     scales = tensors["fp4.e8m0"].float().repeat_interleave(32, dim=1)
     # Adding zero drops the sign of a zero, which integer levels do not keep.
     decoded["fp4.e8m0"] = sign * values * scales + 0.0
@@ -126,9 +122,7 @@ def write_state(out: Path) -> None:
         double=torch.zeros(2, dtype=torch.float64),
         empty=torch.zeros(0, 3),
     )
-    plain = {
-        name: tensor.detach().contiguous().clone() for name, tensor in state.items()
-    }
+    plain = {name: tensor.detach().contiguous().clone() for name, tensor in state.items()}
     save_file(plain, out / "state.safetensors")
     state.update(step=2**40, rate=0.1, notes=["a", None])
     for protocol in 2, 4:
