@@ -18,7 +18,7 @@ use crate::{
         norm::RmsNorm,
         rotary::{self, Rotary},
     },
-    loader::{Names, Scope},
+    loader::{Config, Names, Scope},
 };
 
 pub const FAMILY: Family = Family {
@@ -119,7 +119,7 @@ impl Mixer {
         let config = model.config();
         config.require("full_attention.rope_type", &["proportional".into()])?;
         config.require("full_attention.factor", &[1.0.into()])?;
-        let head = config.size("global_head_dim")?;
+        let head = config.size(&global_key(config, "head_dim", "global_head_dim")?)?;
         let frequencies = rotary::frequencies(config.number("full_attention.rope_theta")?, head);
         let mut frequencies = rotary::with_stored_divisors(model, frequencies)?;
         let share = config.number_or("full_attention.partial_rotary_factor", 1.0)?;
@@ -148,8 +148,9 @@ impl Mixer {
     ) -> Result<Value> {
         let (config, width) = (layer.config(), self.rotary.rope.head);
         let one_projection = self.window.is_none() && config.flag("attention_k_eq_v")?;
-        let kv_count = match config.get("num_global_key_value_heads") {
-            Some(_) if one_projection => config.size("num_global_key_value_heads")?,
+        let global_count = global_key(config, "num_key_value_heads", "num_global_key_value_heads")?;
+        let kv_count = match config.get(&global_count) {
+            Some(_) if one_projection => config.size(&global_count)?,
             _ => config.size_at("num_key_value_heads", index)?,
         };
         let heads = Heads { count: config.size_at("num_attention_heads", index)?, kv_count, width };
@@ -175,6 +176,18 @@ impl Mixer {
         let output = layer.op(attention, &[prepare("self_attn.q_norm", query)?])?;
         layer.linear("self_attn.o_proj", layer.width(x), output)
     }
+}
+
+/// The key of a global layer's setting: as `published`, or as transformers has `saved` it again.
+fn global_key(config: &Config, saved: &str, published: &str) -> Result<String> {
+    let layers = config.get("per_layer_config").and_then(|layers| layers.as_object());
+    let mut keys =
+        layers.into_iter().flatten().filter_map(|(_, layer)| layer.as_object()).flatten();
+    if keys.any(|(key, _)| key != "head_dim" && key != "num_key_value_heads") {
+        return Err(config.unsupported("per_layer_config"));
+    }
+    let first = layers.and_then(|layers| layers.keys().next());
+    Ok(first.map_or(published.into(), |layer| format!("per_layer_config.{layer}.{saved}")))
 }
 
 /// The dense network, the router and the experts each read the stream through their own norm.

@@ -26,6 +26,10 @@ pub const FAMILY: Family = Family {
 
 fn build(model: Scope) -> Result<Value> {
     model.config().require("attn_output_gate", &[true.into()])?;
+    if !model.config().is_gguf() {
+        // Without this setting, the whole head would turn.
+        model.config().number("partial_rotary_factor")?;
+    }
     let mut decoder = Decoder::new(model)?;
     // Gains are stored less one, except in GGUF and inside DeltaNet.
     decoder.norm.offset = if model.is_gguf() { 0.0 } else { 1.0 };

@@ -58,7 +58,11 @@ impl Mixture {
         config.require("scoring_func", &[name.into(), code.into()])?;
         let experts = config.within(keys[0], 1..=MAX_EXPERTS)?;
         let count = config.within(keys[1], 1..=experts)?;
-        let scale = vec![config.number_or("routed_scaling_factor", 1.0)? as f32; experts].into();
+        let scale = match scoring {
+            Scoring::Softmax => 1.0,
+            _ => config.number("routed_scaling_factor")? as f32,
+        };
+        let scale = vec![scale; experts].into();
         Ok(Self { each, route: Route { count, scoring, bias: None, by_token: None, scale } })
     }
 

@@ -43,7 +43,7 @@ impl<'a> Config<'a> {
         }
         // Versions of transformers differ in where they put a setting.
         let text = root.get("text_config").unwrap_or(root);
-        let sections = [&text["rope_parameters"], &text["rope_scaling"], text, root];
+        let sections = [&text["rope_scaling"], &text["rope_parameters"], text, root];
         let values = sections.map(|section| key.split('.').fold(section, |value, key| &value[key]));
         values.into_iter().find(|value| !value.is_null())
     }
