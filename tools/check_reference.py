@@ -19,7 +19,9 @@ def capture(plait: Path, model: Path, tokens: Path, options: list[str]) -> NDArr
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch, "logits.safetensors")
         command = [plait, "capture", model, "--tokens", tokens, "--logits", "--out", out, *options]
-        result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            list(map(str, command)), capture_output=True, text=True, check=False
+        )
         if result.returncode != 0:
             raise SystemExit(f"{model.name} {' '.join(options)}: {result.stderr}")
         return np.array(load_file(out)["logits"], dtype=np.float32)

@@ -7,7 +7,6 @@ import argparse
 import copy
 import json
 import runpy
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -17,9 +16,11 @@ from unittest import mock
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
-from fixture_configs import CONFIGS, SPECIALS, VOCABULARY, WITH_GGUF
+from fixture_configs import CONFIGS, FP8, FP8_MATRICES, SPECIALS, VOCABULARY, WITH_GGUF
+from fixture_rwkv import SPARSE, save_rwkv
+from release_forms import packed
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 TEMPLATE = """\
@@ -66,6 +67,12 @@ def noise(name: str, shape: torch.Size) -> torch.Tensor:
     return 2 * torch.randn(shape) if name == "model.norm.weight" else gains
 
 
+def deepseek_name(name: str) -> str:
+    """Restores the few names that transformers saves differently from DeepSeek."""
+    name = name.removeprefix("model.").replace("embed_tokens", "embed")
+    return name.replace("hc_head.hc_", "hc_head_").replace("attn.norm", "attn.kv_norm")
+
+
 def save_transformers(folder: Path, config: dict[str, Any], tokens: torch.Tensor) -> torch.Tensor:
     auto = transformers.AutoModelForCausalLM
     model = auto.from_config(transformers.AutoConfig.for_model(**copy.deepcopy(config)))
@@ -74,12 +81,23 @@ def save_transformers(folder: Path, config: dict[str, Any], tokens: torch.Tensor
             tensor.copy_(noise(name, tensor.shape))
         else:
             tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, : tensor.shape[1]])
+    config = {"architectures": [type(model).__name__]} | config
+    fp8 = FP8_MATRICES.get(config["model_type"])
     with tempfile.TemporaryDirectory() as scratch:
+        # Saving gives the tensors their published names. Upstream gets the rounded weights.
         model.bfloat16().save_pretrained(scratch)
-        shutil.copyfile(Path(scratch, "model.safetensors"), folder / "model.safetensors")
-    save_json(folder / "config.json", {"architectures": [type(model).__name__]} | config)
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return auto.from_pretrained(folder, dtype=torch.float32, **eager)(tokens[None]).logits[0]
+        plain = Path(scratch, "model.safetensors")
+        weights = load(plain.read_bytes())
+        if config["model_type"] == "deepseek_v4":
+            weights = {deepseek_name(name): tensor for name, tensor in weights.items()}
+        stored, rounded = packed(weights, fp8)
+        save_file(rounded, plain)
+        save_json(plain.with_name("config.json"), config)
+        eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        logits = auto.from_pretrained(scratch, dtype=torch.float32, **eager)(tokens[None]).logits
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    save_json(folder / "config.json", (config | FP8) if fp8 else config)
+    return torch.as_tensor(logits[0])
 
 
 def save_gguf(folder: Path, llama_cpp: Path, *options: str) -> None:
@@ -96,7 +114,7 @@ def save_gguf(folder: Path, llama_cpp: Path, *options: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its source folder")
-    parser.add_argument("families", nargs="*", default=list(CONFIGS))
+    parser.add_argument("families", nargs="*", default=[*CONFIGS, "rwkv7", "rwkv_x"])
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     for family in args.families:
@@ -104,9 +122,15 @@ def main() -> None:
         folder = FIXTURES / family
         folder.mkdir(parents=True, exist_ok=True)
         save_tokenizer(folder)
-        # Enough to fill a page of a log.
-        tokens = torch.randint(len(SPECIALS), VOCABULARY, (72,))
-        logits = save_transformers(folder, CONFIGS[family], tokens)
+        # Enough to fill a page of a log, or one of DeepSeek's longest runs.
+        length = 132 if family == "deepseek_v4" else 72
+        tokens = torch.randint(len(SPECIALS), VOCABULARY, (length,))
+        if family in CONFIGS:
+            logits = save_transformers(folder, CONFIGS[family], tokens)
+        else:
+            logits = save_rwkv(folder, family == "rwkv_x", tokens)
+        if family == "rwkv_x":
+            save_json(folder / "config.json", {"model_type": family} | SPARSE)
         save_file({"tokens": tokens.int(), "logits": logits}, folder / "expected.safetensors")
         if family in WITH_GGUF:
             save_gguf(folder, args.llama_cpp, *WITH_GGUF[family])

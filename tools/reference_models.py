@@ -6,6 +6,7 @@ Models that are already there are kept.
 
 import argparse
 import importlib
+import json
 import multiprocessing
 import os
 import runpy
@@ -13,11 +14,18 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
-# The converter's options, where it needs any. It has no RWKV-X.
-CONVERTER_OPTIONS = dict.fromkeys(["qwen3_5", "qwen3_5_moe", "glm_moe_dsa"], ("--no-mtp",))
-WITHOUT_GGUF = {"rwkv7", "rwkv_x", "deepseek_v4"}
+import torch
+from safetensors.torch import load, save_file
+
+from release_forms import packed, to_fla
+
+STORED_SEED = 1
+# Their checkpoints have only a stand-in for the layer that predicts further tokens.
+WITH_MTP = {"qwen3_5", "qwen3_5_moe", "glm_moe_dsa"}
 
 
 def run_script(script: Path, *arguments: object) -> None:
@@ -25,7 +33,7 @@ def run_script(script: Path, *arguments: object) -> None:
     runpy.run_path(str(script), run_name="__main__")
 
 
-def forked(job: Callable[[], None]) -> None:
+def forked(job: Callable[[], object]) -> None:
     """Runs a job in a child that inherits our imports, and shows its output only if it fails."""
     with tempfile.TemporaryFile("w+") as log:
 
@@ -42,27 +50,56 @@ def forked(job: Callable[[], None]) -> None:
             raise SystemExit(log.read())
 
 
-def prepare(args: argparse.Namespace, family: str, seed: int | None, folder: Path) -> list[Path]:
-    """The stored checkpoint, or a variation if there is a seed, and its GGUF file."""
+def generate(reference: Path, family: str, seed: int, folder: Path) -> None:
+    varied = [] if seed == STORED_SEED else ["--vary"]
+    run_script(reference / "make_checkpoint.py", family, folder, "--seed", seed, *varied)
+
+
+def generate_fp4(reference: Path, seed: int, folder: Path) -> None:
+    """DeepSeek V4 with experts that FP4 holds exactly, so that upstream's logits still apply."""
+    draw = importlib.import_module("weights").random_weights
+    with mock.patch("weights.random_weights", lambda config: packed(draw(config))[1]):
+        generate(reference, "deepseek_v4", seed, folder)
+    path = folder / "model.safetensors"
+    save_file(packed(load(path.read_bytes()))[0], path)
+
+
+def port_to_fla(original: Path, folder: Path) -> None:
+    config, weights = to_fla(torch.load(original / "model.pth"))
+    shutil.copytree(original, folder, ignore=shutil.ignore_patterns("*.pth"))
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
+
+
+def made(path: Path, job: Callable[[], object]) -> Path:
+    """Runs the job that makes a model, unless the model is there."""
+    if not (path.is_file() or (path / "expected.safetensors").exists()):
+        forked(job)
+    return path
+
+
+def forms(args: argparse.Namespace, family: str, seed: int, out: Path) -> Iterator[Path]:
+    """One checkpoint, then the form of it that the converter reads, then its GGUF file."""
+    reference = args.reference
+    folder = out / (family if seed == STORED_SEED else f"{family}-seed{seed}")
+    if seed == STORED_SEED:
+        yield made(folder, partial(shutil.copytree, reference / "checkpoints" / family, folder))
+    else:
+        yield made(folder, partial(generate, reference, family, seed, folder))
+    # The converter has no RWKV-X, and each DeepSeek V4 takes most of a minute to make.
+    if family == "rwkv_x" or (family == "deepseek_v4" and seed != STORED_SEED):
+        return
+    if family == "rwkv7":
+        original, folder = folder, Path(f"{folder}-fla")
+        yield made(folder, partial(port_to_fla, original, folder))
+    if family == "deepseek_v4":
+        folder = Path(f"{folder}-fp4")
+        yield made(folder, partial(generate_fp4, reference, seed, folder))
     gguf = folder.with_suffix(".gguf")
-
-    def generate() -> None:
-        run_script(args.reference / "make_checkpoint.py", family, folder, "--seed", seed, "--vary")
-
-    def convert() -> None:
-        options = ["--outtype", "f32", "--outfile", gguf, *CONVERTER_OPTIONS.get(family, ())]
-        run_script(args.reference / "to_gguf.py", args.llama_cpp, folder, *options)
-
-    if not (folder / "expected.safetensors").exists():
-        if seed is None:
-            shutil.copytree(args.reference / "checkpoints" / family, folder)
-        else:
-            forked(generate)
-    if family in WITHOUT_GGUF:
-        return [folder]
-    if not gguf.exists():
-        forked(convert)
-    return [folder, gguf]
+    options = ["--outtype", "f32", "--outfile", gguf, *(["--no-mtp"] if family in WITH_MTP else [])]
+    yield made(
+        gguf, partial(run_script, reference / "to_gguf.py", args.llama_cpp, folder, *options)
+    )
 
 
 def models(args: argparse.Namespace, out: Path) -> Iterator[Path]:
@@ -73,9 +110,8 @@ def models(args: argparse.Namespace, out: Path) -> Iterator[Path]:
     importlib.import_module("transformers.modeling_utils")
     stored = sorted(path.name for path in (args.reference / "checkpoints").iterdir())
     for family in args.families or stored:
-        yield from prepare(args, family, None, out / family)
-        for seed in range(args.first_seed, args.first_seed + args.seeds):
-            yield from prepare(args, family, seed, out / f"{family}-seed{seed}")
+        for seed in [STORED_SEED, *range(args.first_seed, args.first_seed + args.seeds)]:
+            yield from forms(args, family, seed, out)
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

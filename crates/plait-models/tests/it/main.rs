@@ -1,12 +1,19 @@
 //! Families against upstream's logits, through the interpreter.
 
+mod bad_files;
+mod plans;
+mod random;
 mod upstream;
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use plait_models::Model;
 use plait_plan::{CacheFormat, Interpreter, Plan, Program, Settings, Span};
 use plait_weights::Checkpoint;
+use serde_json::Value;
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
@@ -55,4 +62,38 @@ fn expected(model: &Path) -> (Vec<u32>, Vec<f32>) {
     let tokens = file.tensor("tokens").unwrap().to_integers().unwrap();
     let logits = file.tensor("logits").unwrap().to_f32().unwrap();
     (tokens.into_iter().map(|token| token as u32).collect(), logits)
+}
+
+/// The format of the first matrix whose name contains `part`.
+fn format_of(plan: &Plan, part: &str) -> plait_weights::Format {
+    let mut matrices = plan.nodes().iter().flat_map(|node| node.op.matrices());
+    matrices.find(|matrix| matrix.name().contains(part)).expect(part).format()
+}
+
+/// A fixture in a temporary folder, whose settings can be changed.
+struct Edited {
+    folder: tempfile::TempDir,
+    config: Value,
+}
+
+impl Edited {
+    fn of(family: impl AsRef<Path>) -> Self {
+        let (original, folder) = (fixtures().join(family), tempfile::tempdir().unwrap());
+        for file in entries(&original) {
+            fs::copy(&file, folder.path().join(file.file_name().unwrap())).unwrap();
+        }
+        let config = serde_json::from_slice(&fs::read(original.join("config.json")).unwrap());
+        Self { folder, config: config.unwrap() }
+    }
+
+    fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Writes the original settings with one change.
+    fn set(&self, pointer: &str, value: Value) {
+        let mut config = self.config.clone();
+        *config.pointer_mut(pointer).unwrap() = value;
+        fs::write(self.path().join("config.json"), config.to_string()).unwrap();
+    }
 }
