@@ -20,6 +20,9 @@ from types import SimpleNamespace
 import jinja2
 from huggingface_hub import snapshot_download
 from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
 from text_samples import (
     PATTERNS,
     SENTENCE_PIECE,
@@ -28,8 +31,6 @@ from text_samples import (
     small_tokenizer,
     texts,
 )
-from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 # llama.cpp's converter needs its own copy of the `gguf` package.
 if "PLAIT_LLAMA_CPP" in os.environ:
@@ -105,12 +106,12 @@ def write_gguf(path: Path, tokenizer: Tokenizer, style: str) -> str:
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("gemma4" if style == "gemma4" else "gpt2")
     writer.add_tokenizer_pre(style)
-    writer.add_token_list([tokenizer.id_to_token(index) for index in ids])
+    writer.add_token_list([str(tokenizer.id_to_token(index)) for index in ids])
     writer.add_token_types([added.get(index, 1) for index in ids])
     writer.add_token_merges(
         [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
     )
-    writer.add_eos_token_id(tokenizer.token_to_id("<|im_end|>"))
+    writer.add_eos_token_id(tokenizer.get_vocab()["<|im_end|>"])
     writer.add_chat_template(
         "{% for m in messages %}<|im_start|>{{ m.content }}{{ eos_token }}{% endfor %}"
     )

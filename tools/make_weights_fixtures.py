@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 import torch
+from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 
 FIXTURES = Path(__file__).parents[1] / "crates/plait-weights/tests/fixtures"
@@ -19,7 +20,6 @@ FORMATS = (
     "F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K "
     "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS MXFP4"
 )
-Type = gguf.GGMLQuantizationType
 
 
 def checksums(rows: npt.NDArray[np.float32]) -> list[int]:
