@@ -38,6 +38,7 @@ def write_formats(out: Path, rows: int, rng: np.random.Generator) -> None:
     """Random bytes in every format, and bell-shaped weights as ggml rounds them."""
     writer = gguf.GGUFWriter(out / "formats.gguf", "fixture")
     for name in FORMATS.split():
+        kind = GGMLQuantizationType[name]
         block, size = gguf.GGML_QUANT_SIZES[Type[name]]
         blocks = {1: 300, 32: 19, 256: 3}[block]
         data = rng.integers(0, 256, (rows, blocks * size), dtype=np.uint8)
