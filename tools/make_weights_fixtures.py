@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import numpy.typing as npt
 import torch
-from gguf import GGMLQuantizationType as Type
+from gguf import GGMLQuantizationType
 from safetensors.torch import save_file
 
 FIXTURES = Path(__file__).parents[1] / "crates/plait-weights/tests/fixtures"
@@ -39,17 +39,17 @@ def write_formats(out: Path, rows: int, rng: np.random.Generator) -> None:
     writer = gguf.GGUFWriter(out / "formats.gguf", "fixture")
     for name in FORMATS.split():
         kind = GGMLQuantizationType[name]
-        block, size = gguf.GGML_QUANT_SIZES[Type[name]]
+        block, size = gguf.GGML_QUANT_SIZES[kind]
         blocks = {1: 300, 32: 19, 256: 3}[block]
         data = rng.integers(0, 256, (rows, blocks * size), dtype=np.uint8)
-        writer.add_tensor(name, data, raw_dtype=Type[name])
+        writer.add_tensor(name, data, raw_dtype=kind)
         with np.errstate(all="ignore"):
-            sums = checksums(gguf.quants.dequantize(data, Type[name]))
+            sums = checksums(gguf.quants.dequantize(data, kind))
         writer.add_key_value(name, sums, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT32)
     weights = (0.02 * rng.standard_t(5, (rows, 608))).astype(np.float16)
     weights[0, :32] = 0
     writer.add_tensor("original", weights)
-    for kind in Type.Q8_0, Type.Q4_0:
+    for kind in GGMLQuantizationType.Q8_0, GGMLQuantizationType.Q4_0:
         rounded = gguf.quants.quantize(weights.astype(np.float32), kind)
         writer.add_tensor(f"rounded.{kind.name}", rounded, raw_dtype=kind)
     finish(writer)
@@ -69,8 +69,8 @@ def write_small(path: Path, tensors_per_shard: int) -> None:
     writer.add_token_types([i % 3 for i in range(20)])
     writer.add_tensor("cube", np.arange(24, dtype=np.float32).reshape(2, 3, 4))
     writer.add_tensor("ids", np.array([-1, 7], dtype=np.int32))
-    writer.add_tensor("blocks", np.ones((2, 18), np.uint8), raw_dtype=Type.Q4_0)
-    writer.add_tensor("ternary", np.ones((1, 66), np.uint8), raw_dtype=Type.TQ2_0)
+    writer.add_tensor("blocks", np.ones((2, 18), np.uint8), raw_dtype=GGMLQuantizationType.Q4_0)
+    writer.add_tensor("ternary", np.ones((1, 66), np.uint8), raw_dtype=GGMLQuantizationType.TQ2_0)
     writer.add_tensor("last", np.arange(16, dtype=np.float16))
     finish(writer)
 
