@@ -48,13 +48,13 @@ pub fn compile(plan: &Plan, settings: &Settings, options: &CpuOptions) -> Result
 /// About how much memory [`compile`]'s program holds, apart from its sequences' state and from all
 /// rows of output but one.
 pub fn memory_needed(plan: &Plan, settings: &Settings, options: &CpuOptions) -> usize {
-    fn weights<S: simd::Simd>(_: S, plan: &Plan, options: &CpuOptions) -> usize {
-        store::Placement::new::<S>(plan, options.stream_experts).resident_bytes()
-    }
     let outputs: usize = plan.outputs().iter().map(|&output| plan.width(output)).sum();
     let before_outputs = &plan.nodes()[..plan.stateful_prefix()];
     let widest = before_outputs.iter().map(|node| node.width).max().unwrap_or(0);
     // A feed-forward network keeps three of its widest values, and an encoded copy of one.
     let buffers = (4 * widest * settings.max_rows + outputs) * size_of::<f32>();
-    with_simd!(options.instructions, |simd| weights(simd, plan, options)).unwrap_or(0) + buffers
+    let weights = with_simd!(options.instructions, |simd| {
+        store::Placement::new(simd, plan, settings.exact, options.stream_experts).resident_bytes()
+    });
+    weights.unwrap_or(0) + buffers
 }

@@ -59,7 +59,7 @@ impl<S: Simd> CpuProgram<S> {
             plan: plan.clone(),
             values: reserve(schedule.shared_width * settings.max_rows * size_of::<f32>())?,
             schedule,
-            store: Placement::new::<S>(plan, options.stream_experts).pack(
+            store: Placement::new(simd, plan, settings.exact, options.stream_experts).pack(
                 simd,
                 plan,
                 &mut workers,
@@ -68,7 +68,7 @@ impl<S: Simd> CpuProgram<S> {
             memory: HostMemory::default(),
             arenas: Vec::with_capacity(HostMemory::ROOM),
             rows: Vec::with_capacity(settings.max_rows),
-            encoded: products::Encoded::new(settings.exact),
+            encoded: products::Encoded::default(),
             attention: attention::Scratch::default(),
             experts: experts::Scratch::default(),
             workers,

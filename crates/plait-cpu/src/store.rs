@@ -8,7 +8,7 @@ use plait_weights::Matrix;
 
 use crate::{
     buffer::{Disjoint, nth, reserve},
-    matmul::{self, Weights},
+    matmul::{self, Tiled, Weights},
     simd::{CACHE_LINE, Simd},
     workspace::Workers,
 };
@@ -18,7 +18,7 @@ const PIECE_BYTES: usize = 2 << 20;
 
 /// A matrix and, unless it stays as stored, its place in the allocation.
 struct Entry {
-    matrix: Matrix,
+    tiled: Tiled,
     place: Option<Range<usize>>,
 }
 
@@ -32,7 +32,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    pub fn new<S: Simd>(plan: &Plan, stream_experts: bool) -> Self {
+    pub fn new<S: Simd>(s: S, plan: &Plan, exact: bool, stream_experts: bool) -> Self {
         let mut this = Self { nodes: Vec::new(), packed_bytes: 0, stored_bytes: 0 };
         for node in plan.nodes() {
             let matrices = match &node.op {
@@ -48,8 +48,8 @@ impl Placement {
                 _ => false,
             };
             let entries = matrices.into_iter().map(|matrix| {
-                let place = if mapped { None } else { this.place::<S>(&matrix) };
-                Entry { matrix, place }
+                let tiled = Tiled::new(s, matrix, exact);
+                Entry { place: if mapped { None } else { this.place(&tiled) }, tiled }
             });
             let entries = entries.collect();
             this.nodes.push(entries);
@@ -58,20 +58,21 @@ impl Placement {
         this
     }
 
-    fn place<S: Simd>(&mut self, matrix: &Matrix) -> Option<Range<usize>> {
+    fn place(&mut self, Tiled { matrix, blocks, block_bytes, .. }: &Tiled) -> Option<Range<usize>> {
         if matmul::is_grid(matrix.format()) {
             self.stored_bytes += matrix.bytes();
             return None;
         }
         let start = self.packed_bytes.next_multiple_of(CACHE_LINE);
-        self.packed_bytes = start + matmul::blocks::<S>(matrix) * matmul::block_bytes::<S>(matrix);
+        self.packed_bytes = start + blocks * block_bytes;
         Some(start..self.packed_bytes)
     }
 
     fn share_tied_tables(&mut self, plan: &Plan) {
         for (index, node) in plan.nodes().iter().enumerate() {
             let Op::Embed(table) = &node.op else { continue };
-            let mut twins = self.nodes.iter().flatten().filter(|entry| entry.matrix.is(table));
+            let mut twins =
+                self.nodes.iter().flatten().filter(|entry| entry.tiled.matrix.is(table));
             self.nodes[index][0].place = twins.find_map(|entry| entry.place.clone());
         }
     }
@@ -86,35 +87,36 @@ impl Placement {
         // Grid matrices are read at every step, so those that a file does not hold are made once.
         for (entries, node) in self.nodes.iter_mut().zip(plan.nodes()) {
             for entry in entries.iter_mut().filter(|_| !matches!(node.op, Op::Embed(_))) {
-                if matmul::is_grid(entry.matrix.format()) {
-                    entry.matrix = stored(&entry.matrix)?;
+                if matmul::is_grid(entry.tiled.matrix.format()) {
+                    entry.tiled.matrix = stored(&entry.tiled.matrix)?;
                 }
             }
         }
         let products = self.nodes.iter().zip(plan.nodes());
         let products = products.filter(|(_, node)| !matches!(node.op, Op::Embed(_)));
         let mut pieces = Vec::new();
-        for Entry { matrix, place } in products.flat_map(|(entries, _)| entries) {
+        for Entry { tiled, place } in products.flat_map(|(entries, _)| entries) {
             let Some(place) = place else { continue };
-            let blocks = matmul::blocks::<S>(matrix);
-            let step = PIECE_BYTES.div_ceil(matmul::block_bytes::<S>(matrix));
+            let blocks = tiled.blocks;
+            let step = PIECE_BYTES.div_ceil(tiled.block_bytes);
             let ranges = (0..blocks).step_by(step).map(|first| first..blocks.min(first + step));
-            pieces.extend(ranges.map(|blocks| (matrix, place.start, blocks)));
+            pieces.extend(ranges.map(|blocks| (tiled, place.start, blocks)));
         }
         let target = Disjoint::new(&mut memory);
         workers.run(pieces.len(), &|piece, workspace| {
-            let (matrix, start, blocks) = pieces[piece].clone();
+            let (tiled, start, blocks) = pieces[piece].clone();
             for block in blocks.clone() {
-                let bytes = nth(block, matmul::block_bytes::<S>(matrix));
+                let bytes = nth(block, tiled.block_bytes);
                 // SAFETY: places do not overlap, and each block of one belongs to one piece.
                 let out = unsafe { target.part_mut(start + bytes.start..start + bytes.end) };
-                matmul::pack_block(s, matrix, block, &mut workspace.matmul, out);
+                tiled.pack_block(s, block, &mut workspace.matmul, out);
             }
             // Reading a page maps its neighbours too, so the piece before goes once more.
             let behind = blocks.start.saturating_sub(blocks.len());
-            matrix.release_rows(matmul::rows_of::<S>(matrix, behind..blocks.end));
+            tiled.matrix.release_rows(tiled.rows_of(behind..blocks.end));
         });
-        for (matrix, _, _) in pieces.iter().filter(|(_, _, blocks)| blocks.start == 0) {
+        for (Tiled { matrix, .. }, _, _) in pieces.iter().filter(|(_, _, blocks)| blocks.start == 0)
+        {
             matrix.release_rows(0..matrix.rows());
         }
         Ok(Store { nodes: self.nodes, memory })
@@ -138,8 +140,9 @@ pub struct Store {
 
 impl Store {
     /// One of a node's matrices, in the order of [`Placement::nodes`].
+    #[inline]
     pub fn weights(&self, node: usize, index: usize) -> Weights<'_> {
-        let Entry { matrix, place } = &self.nodes[node][index];
-        Weights { matrix, packed: place.clone().map(|place| &self.memory[place]) }
+        let Entry { tiled, place } = &self.nodes[node][index];
+        Weights { tiled, packed: place.clone().map(|place| &self.memory[place]) }
     }
 }

@@ -9,7 +9,7 @@ use plait_plan::DeltaRule;
 use crate::{
     buffer::nth,
     frame::Frame,
-    matmul::{PANELS, Pair, block_rows},
+    matmul::{PANELS, Pair, block_rows, copy_lanes},
     simd::{CACHE_LINE, Simd, prefetch},
     workspace::Workers,
 };
@@ -53,7 +53,7 @@ pub fn run<S: Simd>(s: S, frame: &Frame, rule: &DeltaRule, workers: &mut Workers
                     for row in rows.clone() {
                         let value = &values[row * node.width..][columns.clone()];
                         let (mut change, rate) = (zero, rates[row * value_heads + head]);
-                        bytemuck::cast_slice_mut(&mut change)[..value.len()].copy_from_slice(value);
+                        copy_lanes::<S>(value, bytemuck::cast_slice_mut(&mut change));
                         for (change, recalled) in change.iter_mut().zip(recalled) {
                             let error = s.mul_add(recalled, s.splat(-1.0), *change);
                             *change = s.mul(error, s.splat(rate));
@@ -72,7 +72,7 @@ pub fn run<S: Simd>(s: S, frame: &Frame, rule: &DeltaRule, workers: &mut Workers
                         };
                         // SAFETY: this task alone writes these columns of this span's rows.
                         let out = unsafe { frame.output(index, row, columns.clone()) };
-                        out.copy_from_slice(&bytemuck::cast_slice(output)[..out.len()]);
+                        copy_lanes::<S>(bytemuck::cast_slice(output), out);
                     }
                 },
             )
@@ -113,31 +113,41 @@ fn pass<S: Simd>(
     finish: Option<(Token, Pair<S::F>)>,
     start: Option<Token>,
 ) -> (Pair<S::F>, Pair<S::F>) {
+    match start.map_or(&[0.0][..], |token| token.decay) {
+        &[decay] => pass_with(s, state, finish, start, |_| decay),
+        decays => {
+            let decays = &decays[..state.len()];
+            pass_with(s, state, finish, start, |i| decays[i])
+        }
+    }
+}
+
+#[inline(always)]
+fn pass_with<S: Simd>(
+    s: S,
+    state: &mut [Pair<S::F>],
+    finish: Option<(Token, Pair<S::F>)>,
+    start: Option<Token>,
+    decay: impl Fn(usize) -> f32,
+) -> (Pair<S::F>, Pair<S::F>) {
     let [mut output, mut recalled] = [[s.splat(0.0); PANELS]; 2];
     let len = state.len();
-    let cut = |token: Token<'_>| assert!(token.query.len() == len && token.key.len() == len);
-    finish.inspect(|&(token, _)| cut(token));
-    start.inspect(|&token| cut(token));
-    for (i, stored) in state.iter_mut().enumerate() {
+    let finish = finish.map(|(token, change)| (&token.key[..len], &token.query[..len], change));
+    let start = start.map(|token| &token.key[..len]);
+    for i in 0..len {
+        let stored = &mut state[i];
         let mut row = *stored;
-        if let Some((token, change)) = finish {
+        if let Some((key, query, change)) = finish {
             for panel in 0..PANELS {
-                row[panel] = s.mul_add(s.splat(token.key[i]), change[panel], row[panel]);
-                output[panel] = s.mul_add(s.splat(token.query[i]), row[panel], output[panel]);
+                row[panel] = s.mul_add(s.splat(key[i]), change[panel], row[panel]);
+                output[panel] = s.mul_add(s.splat(query[i]), row[panel], output[panel]);
             }
-        } else {
-            // A span's first pass finds the state in main memory.
-            prefetch(
-                std::slice::from_ref(stored),
-                4096,
-                size_of::<Pair<S::F>>().div_ceil(CACHE_LINE),
-            );
         }
-        if let Some(token) = start {
-            let decay = s.splat(token.decay[i.min(token.decay.len() - 1)]);
+        if let Some(key) = start {
+            let decay = s.splat(decay(i));
             for panel in 0..PANELS {
                 row[panel] = s.mul(row[panel], decay);
-                recalled[panel] = s.mul_add(s.splat(token.key[i]), row[panel], recalled[panel]);
+                recalled[panel] = s.mul_add(s.splat(key[i]), row[panel], recalled[panel]);
             }
         }
         *stored = row;

@@ -39,9 +39,17 @@ fn repeat(constant: &[f32], out: &mut [f32], function: impl Fn(f32, f32) -> f32)
 
 #[inline(always)]
 pub fn affine(scale: &[f32], bias: &[f32], x: &[f32], out: &mut [f32]) {
-    out.copy_from_slice(x);
-    repeat(scale, out, |x, scale| x * scale);
-    repeat(bias, out, |x, bias| x + bias);
+    match *scale {
+        [scale] => map(x, out, |x| x * scale),
+        _ => {
+            for (x, out) in x.chunks_exact(scale.len()).zip(out.chunks_exact_mut(scale.len())) {
+                combine(x, scale, out, |x, scale| x * scale);
+            }
+        }
+    }
+    if bias != [0.0] {
+        repeat(bias, out, |x, bias| x + bias);
+    }
 }
 
 #[inline(always)]
@@ -61,15 +69,21 @@ fn times_sigmoid<S: Simd>(numerator: f32, x: f32) -> f32 {
     numerator / (1.0 + exp::<S>(-x))
 }
 
+/// `out = after(activation(before(a)), b)`, in one pass.
 #[inline(always)]
-pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
+fn activate_between<S: Simd>(
+    activation: Activation,
+    (a, b, out): (&[f32], &[f32], &mut [f32]),
+    before: impl Fn(f32) -> f32,
+    after: impl Fn(f32, f32) -> f32,
+) {
     /// Twice the `sqrt(2 / pi)` of GELU, since `1 + tanh(x)` is `2 sigmoid(2x)`.
     const GELU: f32 = 1.595_769_2;
     macro_rules! each {
         (|$x:ident| $result:expr) => {
-            for value in values {
-                let $x = *value;
-                *value = $result;
+            for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                let $x = before(a);
+                *out = after($result, b);
             }
         };
     }
@@ -85,29 +99,34 @@ pub fn activate<S: Simd>(activation: Activation, values: &mut [f32]) {
 }
 
 #[inline(always)]
+pub fn activate<S: Simd>(activation: Activation, x: &[f32], out: &mut [f32]) {
+    activate_between::<S>(activation, (x, x, out), |x| x, |y, _| y);
+}
+
+#[inline(always)]
 pub fn gate<S: Simd>(gating: Gating, gate: &[f32], x: &[f32], out: &mut [f32]) {
     // Comparisons rather than `min`, which would swallow a NaN.
     let limit = gating.limit.unwrap_or(f32::INFINITY);
     let below = |x: f32| if x > limit { limit } else { x };
-    map(gate, out, below);
-    activate::<S>(gating.activation, out);
-    for (out, &x) in out.iter_mut().zip(x) {
-        *out *= -below(-below(x));
-    }
+    activate_between::<S>(gating.activation, (gate, x, out), below, |y, x| y * -below(-below(x)));
 }
 
 #[inline(always)]
 pub fn norm(norm: &Norm, x: &[f32], out: &mut [f32]) {
     let count = norm.part as f32;
-    for (x, out) in x.chunks_exact(norm.part).zip(out.chunks_exact_mut(norm.part)) {
+    let parts = x.chunks_exact(norm.part).zip(out.chunks_exact_mut(norm.part));
+    for (part, (x, out)) in parts.enumerate() {
         let mean = if norm.kind == NormKind::Layer { sum_of(x, |x| x) / count } else { 0.0 };
         let squares = sum_of(x, |x| (x - mean) * (x - mean));
         let spread = if norm.kind == NormKind::Unit { squares } else { squares / count };
         let scale = 1.0 / (spread + norm.epsilon).sqrt();
-        map(x, out, |x| (x - mean) * scale);
-    }
-    if let Some(gain) = &norm.gain {
-        repeat(gain, out, |x, gain| x * gain);
+        match &norm.gain {
+            None => map(x, out, |x| (x - mean) * scale),
+            Some(gain) => {
+                let gain = if gain.len() == x.len() { gain } else { &gain[part * x.len()..] };
+                combine(x, gain, out, |x, gain| (x - mean) * scale * gain);
+            }
+        }
     }
 }
 
@@ -133,11 +152,30 @@ pub fn rope(rope: &Rope, x: &[f32], angles: &[f32], out: &mut [f32]) {
     }
 }
 
-/// `out += a * b`
+/// Adds the products of `N` pairs of rows to `out`, or to zero if they are the `first`.
 #[inline(always)]
-pub fn add_product<S: Simd>(a: &[f32], b: &[f32], out: &mut [f32]) {
-    for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-        *out = mul_add::<S>(a, b, *out);
+pub fn add_products<S: Simd, const N: usize>(
+    s: S,
+    pairs: [(&[f32], &[f32]); N],
+    first: bool,
+    out: &mut [f32],
+) {
+    let len = out.len();
+    let mut rows = [(&[][..], &[][..]); N];
+    for n in 0..N {
+        rows[n] = (&pairs[n].0[..len], &pairs[n].1[..len]);
+    }
+    let whole = len - len % S::LANES;
+    for i in (0..whole).step_by(S::LANES) {
+        let mut sum = if first { s.splat(0.0) } else { s.load(&out[i..]) };
+        for n in 0..N {
+            sum = s.mul_add(s.load(&rows[n].0[i..]), s.load(&rows[n].1[i..]), sum);
+        }
+        out[i..i + S::LANES].copy_from_slice(bytemuck::cast_slice(&[sum]));
+    }
+    for i in whole..len {
+        let start = if first { 0.0 } else { out[i] };
+        out[i] = rows.iter().fold(start, |sum, (a, b)| mul_add::<S>(a[i], b[i], sum));
     }
 }
 

@@ -4,11 +4,15 @@ use std::ops::Range;
 
 use plait_plan::Experts;
 
-use super::{elementwise, products::Encoded, row_tasks};
+use super::{
+    elementwise,
+    products::{Encoded, Shares},
+    row_tasks,
+};
 use crate::{
     buffer::{Buffer, Disjoint, nth},
     frame::Frame,
-    matmul::{self, Picks},
+    matmul::Picks,
     simd::Simd,
     workspace::Workers,
 };
@@ -61,21 +65,24 @@ pub fn run<S: Simd>(
     let active = &active[..used];
     let visits_to = |expert: usize| starts[expert]..starts[expert + 1];
     let weights = |expert: usize, which| frame.store.weights(index, expert * MATRICES + which);
-    let formats = |matrices: Range<usize>| {
-        let each = move |&expert| matrices.clone().map(move |i| weights(expert, i).matrix.format());
+    let shares_of = |which| Shares::new(weights(0, which).tiled, visits / active.len());
+    let forms = |matrices: Range<usize>| {
+        let each = move |&expert| matrices.clone().map(move |i| weights(expert, i).tiled.form);
         active.iter().flat_map(each)
     };
 
-    encoded.fill(s, (frame.input(node, 0), first.gate.columns()), formats(GATE..DOWN), workers);
+    encoded.fill(s, (frame.input(node, 0), first.gate.columns()), forms(GATE..DOWN), workers);
     let projected = scratch.projected.take::<f32>(visits * width.max(2 * inner));
-    let (out, blocks) = (Disjoint::new(projected), matmul::blocks::<S>(&first.gate));
-    workers.run(active.len() * 2 * blocks, &|task, workspace| {
-        let (expert, which) = (active[task / blocks / 2], task / blocks % 2);
-        let (visits, block) = (visits_to(expert), (weights(expert, which), task % blocks));
+    let (out, shares) = (Disjoint::new(projected), shares_of(GATE));
+    let tasks = shares.count();
+    workers.run(active.len() * 2 * tasks, &|task, workspace| {
+        let (expert, which) = (active[task / tasks / 2], task / tasks % 2);
+        let (visits, blocks) =
+            (visits_to(expert), (weights(expert, which), shares.nth(task % tasks)));
         let picks = Picks::Listed(&visit_rows[visits.clone()]);
-        encoded.multiply(s, block, picks, &mut workspace.matmul, |pick, columns| {
+        encoded.multiply(s, blocks, picks, &mut workspace.matmul, |pick, columns| {
             let start = (2 * (visits.start + pick) + which) * inner;
-            // SAFETY: this task alone writes this block's columns for this expert's visits.
+            // SAFETY: this task alone writes these blocks' columns for this expert's visits.
             unsafe { out.part_mut(start + columns.start..start + columns.end) }
         });
     });
@@ -94,13 +101,15 @@ pub fn run<S: Simd>(
         }
     });
 
-    encoded.fill(s, (gated, inner), formats(DOWN..MATRICES), workers);
-    let (out, blocks) = (Disjoint::new(projected), matmul::blocks::<S>(&first.down));
-    workers.run(active.len() * blocks, &|task, workspace| {
-        let expert = active[task / blocks];
-        let (visits, block) = (visits_to(expert), (weights(expert, DOWN), task % blocks));
+    encoded.fill(s, (gated, inner), forms(DOWN..MATRICES), workers);
+    let (out, shares) = (Disjoint::new(projected), shares_of(DOWN));
+    let tasks = shares.count();
+    workers.run(active.len() * tasks, &|task, workspace| {
+        let expert = active[task / tasks];
+        let (visits, blocks) =
+            (visits_to(expert), (weights(expert, DOWN), shares.nth(task % tasks)));
         let picks = Picks::Stepped { first: visits.start, step: 1, count: visits.len() };
-        encoded.multiply(s, block, picks, &mut workspace.matmul, |pick, columns| {
+        encoded.multiply(s, blocks, picks, &mut workspace.matmul, |pick, columns| {
             let start = (visits.start + pick) * width;
             // SAFETY: as for the gate.
             unsafe { out.part_mut(start + columns.start..start + columns.end) }

@@ -2,42 +2,43 @@
 
 use std::ops::Range;
 
-use plait_plan::Op;
+use plait_plan::{Op, Value};
 use plait_weights::{Format, Strip};
 
 use super::row_tasks;
 use crate::{
     buffer::{Buffer, Disjoint, nth},
     frame::Frame,
-    matmul::{self, Form, Input, Picks, Scratch, Weights},
+    matmul::{Form, Input, Picks, Scratch, Tiled, Weights, copy_lanes},
     simd::Simd,
     workspace::Workers,
 };
 
 /// Rows in each of the forms that their readers need.
 pub struct Encoded {
-    exact: bool,
     rows: usize,
     forms: Vec<Form>,
     buffers: Vec<Buffer>,
 }
 
-impl Encoded {
-    pub fn new(exact: bool) -> Self {
+impl Default for Encoded {
+    fn default() -> Self {
         let buffers = Format::ALL.iter().map(|_| Buffer::default()).collect();
-        Self { exact, rows: 0, forms: Vec::with_capacity(Format::ALL.len()), buffers }
+        Self { rows: 0, forms: Vec::with_capacity(Format::ALL.len()), buffers }
     }
+}
 
-    /// Encodes `values`, which are rows of `width`, for weights in each of `formats`.
+impl Encoded {
+    /// Encodes `values`, which are rows of `width`, once in each of `forms`.
     pub fn fill<S: Simd>(
         &mut self,
         s: S,
         (values, width): (&[f32], usize),
-        formats: impl Iterator<Item = Format>,
+        forms: impl Iterator<Item = Form>,
         workers: &mut Workers<S>,
     ) {
         self.forms.clear();
-        for form in formats.map(|format| Form::for_weights(s, format, self.exact)) {
+        for form in forms {
             if !self.forms.contains(&form) {
                 self.forms.push(form);
             }
@@ -55,7 +56,7 @@ impl Encoded {
                             for (strip, x) in values[nth(row, width)].chunks(Strip::LEN).enumerate()
                             {
                                 // SAFETY: this task alone encodes this row.
-                                form.encode(x, unsafe {
+                                form.encode(s, x, unsafe {
                                     out.part_mut(nth(strip * count + row, bytes))
                                 });
                             }
@@ -66,60 +67,79 @@ impl Encoded {
         }
     }
 
-    /// Multiplies the picked rows by one block, and writes the results where `out` says, given the
-    /// number of a pick and the block's rows.
+    /// Multiplies the picked rows by some blocks, and writes the results where `out` says, given
+    /// the number of a pick and some of the matrix's rows.
     pub fn multiply<'o, S: Simd>(
         &self,
         s: S,
-        (weights, block): (Weights, usize),
+        (weights, blocks): (Weights, Range<usize>),
         picks: Picks,
         scratch: &mut Scratch<S>,
         out: impl Fn(usize, Range<usize>) -> &'o mut [f32],
     ) {
-        let form = Form::for_weights(s, weights.matrix.format(), self.exact);
-        let index = self.forms.iter().position(|&known| known == form).expect("an encoded form");
-        let input = Input { form, bytes: self.buffers[index].bytes(), rows: self.rows, picks };
-        let sums = weights.multiply_block(s, block, input, scratch);
-        let rows = matmul::rows_of::<S>(weights.matrix, block..block + 1);
-        s.vectorize(
-            #[inline(always)]
-            || {
-                for (pick, sums) in sums.iter().enumerate() {
-                    let (out, sums) = (out(pick, rows.clone()), bytemuck::cast_slice(sums));
-                    if out.len() == sums.len() {
-                        // A copy of known size is two stores, not a call.
-                        out.copy_from_slice(sums);
-                    } else {
-                        out.copy_from_slice(&sums[..out.len()]);
-                    }
-                }
-            },
-        );
+        let form = self.forms.iter().position(|&form| form == weights.tiled.form);
+        let bytes = self.buffers[form.expect("an encoded form")].bytes();
+        for block in blocks {
+            let input = Input { bytes, rows: self.rows, picks };
+            let sums = weights.multiply_block(s, block, input, scratch);
+            let rows = weights.tiled.rows_of(block..block + 1);
+            for (pick, sums) in sums.iter().enumerate() {
+                copy_lanes::<S>(bytemuck::cast_slice(sums), out(pick, rows.clone()));
+            }
+        }
+    }
+}
+
+/// A matrix's blocks, cut into tasks.
+#[derive(Clone, Copy)]
+pub struct Shares {
+    blocks: usize,
+    step: usize,
+}
+
+impl Shares {
+    /// A task should stream about this many bytes for one row, or it spends its time starting.
+    const BYTES: usize = 128 << 10;
+
+    /// For a product with about `rows` rows.
+    pub fn new(tiled: &Tiled, rows: usize) -> Self {
+        Self { blocks: tiled.blocks, step: (Self::BYTES / (tiled.block_bytes * rows)).max(1) }
+    }
+
+    pub fn count(self) -> usize {
+        self.blocks.div_ceil(self.step)
+    }
+
+    pub fn nth(self, task: usize) -> Range<usize> {
+        task * self.step..self.blocks.min((task + 1) * self.step)
     }
 }
 
 pub fn run<S: Simd>(s: S, frame: &Frame, encoded: &mut Encoded, workers: &mut Workers<S>) {
     let first = frame.node(frame.job.start);
     let Op::Linear { groups, ref weights } = first.op else { unreachable!("a job of products") };
-    let matrix = |node| frame.store.weights(node, 0).matrix;
-    let formats = frame.job.clone().map(|node| matrix(node).format());
+    let tiled = |node| frame.store.weights(node, 0).tiled;
+    let forms = frame.job.clone().map(|node| tiled(node).form);
     // Each group's part of a row is encoded as a row of its own.
-    encoded.fill(s, (frame.input(first, 0), weights.columns()), formats, workers);
+    encoded.fill(s, (frame.input(first, 0), weights.columns()), forms, workers);
 
-    let blocks = |node| matmul::blocks::<S>(matrix(node));
-    let tasks = frame.job.clone().map(|node| groups * blocks(node)).sum();
+    let shares = |node| Shares::new(tiled(node), frame.rows.len());
+    let tasks = frame.job.clone().map(|node| groups * shares(node).count()).sum();
     workers.run(tasks, &|mut task, workspace| {
         let mut node = frame.job.start;
-        while task >= groups * blocks(node) {
-            task -= groups * blocks(node);
-            node += 1;
+        while let Some(later) = task.checked_sub(groups * shares(node).count()) {
+            (task, node) = (later, node + 1);
         }
-        let (group, block) = (task / blocks(node), task % blocks(node));
+        let shares = shares(node);
+        let (group, blocks) = (task / shares.count(), shares.nth(task % shares.count()));
         let picks = Picks::Stepped { first: group, step: groups, count: frame.rows.len() };
-        let (weights, start) = (frame.store.weights(node, group), group * matrix(node).rows());
-        encoded.multiply(s, (weights, block), picks, &mut workspace.matmul, |row, columns| {
-            // SAFETY: this task alone writes this block's columns.
-            unsafe { frame.output(node, row, start + columns.start..start + columns.end) }
+        let (weights, start) =
+            (frame.store.weights(node, group), group * tiled(node).matrix.rows());
+        let (first, width) = (frame.extent(Value(node)).start + start, frame.node(node).width);
+        encoded.multiply(s, (weights, blocks), picks, &mut workspace.matmul, |row, columns| {
+            let start = first + row * width;
+            // SAFETY: these columns of this job's output belong to this task's blocks alone.
+            unsafe { frame.values.part_mut(start + columns.start..start + columns.end) }
         });
     });
 }

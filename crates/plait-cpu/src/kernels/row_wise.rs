@@ -62,10 +62,7 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
             frame.store.weights(index, 0).read_row(s, token as usize, &mut workspace.matmul, out);
         }
         Op::Norm(norm) => each::norm(norm, input(0), out),
-        Op::Activate(activation) => {
-            out.copy_from_slice(input(0));
-            each::activate::<S>(*activation, out);
-        }
+        Op::Activate(activation) => each::activate::<S>(*activation, input(0), out),
         Op::Gate(gating) => each::gate::<S>(*gating, input(0), input(1), out),
         Op::Add => each::combine(input(0), input(1), out, |a, b| a + b),
         Op::Multiply => each::multiply(input(0), input(1), out),
@@ -98,13 +95,18 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
             // SAFETY: histories are written only once every task is done.
             let history: &[f32] = bytemuck::cast_slice(unsafe { frame.block(history) });
             let (kept, in_step) = (history.len() / width, position - frame.state(row).position());
-            out.fill(0.0);
-            for (tap, factors) in taps.chunks_exact(width).enumerate() {
-                let x = match kept - tap {
-                    back if back <= in_step => &x[nth(row - back, width)],
-                    _ => &history[nth(tap + in_step, width)],
-                };
-                each::add_product::<S>(factors, x, out);
+            let tap = |tap: usize| match kept - tap {
+                back if back <= in_step => (&taps[nth(tap, width)], &x[nth(row - back, width)]),
+                _ => (&taps[nth(tap, width)], &history[nth(tap + in_step, width)]),
+            };
+            match kept {
+                1 => each::add_products::<S, 2>(s, [0, 1].map(tap), true, out),
+                3 => each::add_products::<S, 4>(s, [0, 1, 2, 3].map(tap), true, out),
+                _ => {
+                    for i in 0..=kept {
+                        each::add_products::<S, 1>(s, [tap(i)], i == 0, out);
+                    }
+                }
             }
         }
         Op::Append(id) => {

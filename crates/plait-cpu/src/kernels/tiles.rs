@@ -98,7 +98,7 @@ impl Tile<'_> {
                     }
                 }
             }
-            for_each_tile!(S, scores.len(), |first, T| {
+            for_each_tile!(S::TILE_ROWS, scores.len(), |first, T| {
                 let totals = multiply(s, &columns[..width], [[s.splat(0.0); PANELS]; T], |row| {
                     &queries[nth(first + row, width)]
                 });
@@ -131,7 +131,7 @@ impl Tile<'_> {
                 (block * TILE / blocks..(block + 1) * TILE / blocks)
                     .for_each(|slot| next.prefetch(slot));
             }
-            for_each_tile!(S, weights.len(), |first, T| {
+            for_each_tile!(S::TILE_ROWS, weights.len(), |first, T| {
                 let mut totals = [[s.splat(0.0); PANELS]; T];
                 for (row, totals) in totals.iter_mut().enumerate() {
                     let (old, kept) =

@@ -1,15 +1,18 @@
 //! Float weights against float inputs. Each output is one chain of multiply-adds in column order,
 //! so it is the same in any tile.
 
+use std::slice::ChunksExact;
+
 use bytemuck::cast;
 use plait_weights::Format;
 
 use super::{
-    Pair, Progress, for_each_tile,
+    Ahead, Pair, block_rows, for_each_tile,
     input::{Bf16Strip, FloatStrip, Picks},
-    layout::{PANELS, SPAN, SPANS, with_format},
+    layout::{PANELS, SPAN, SPANS, interleave, with_format},
+    tile_of,
 };
-use crate::simd::{CACHE_LINE, Simd, prefetch};
+use crate::simd::Simd;
 
 /// Adds `weights` times each row's `input` to that row's sums.
 #[inline(always)]
@@ -29,48 +32,49 @@ pub fn add_column<S: Simd, const T: usize>(
 
 /// One column of a span of a panel.
 #[inline(always)]
-fn column<S: Simd>(s: S, format: Format, span: &[u8], column: usize) -> S::F {
+fn panel_column<S: Simd>(s: S, format: Format, span: &[u8], column: usize, panel: usize) -> S::F {
+    let word = |index| s.load_word(span, interleave(index, panel));
     match format {
-        Format::F16 => s.load_f16(&span[column * 2 * S::LANES..]),
-        Format::BF16 if column.is_multiple_of(2) => {
-            cast(s.shift_left(s.load_word(span, column / 2), 16))
-        }
-        Format::BF16 => cast(s.and(s.load_word(span, column / 2), s.splat_int(!0xffff))),
+        Format::F16 => s.load_f16(&span[interleave(column, panel) * 2 * S::LANES..]),
+        Format::BF16 if column.is_multiple_of(2) => cast(s.shift_left(word(column / 2), 16)),
+        Format::BF16 => cast(s.and(word(column / 2), s.splat_int(!0xffff))),
         Format::Fp8 => {
             // With its bits moved into place, an E4M3 number is an `f32` 2^120 times too small.
-            let top = s.shift_left(s.load_word(span, 1 + column / 4), 24 - column % 4 * 8);
+            let top = s.shift_left(word(1 + column / 4), 24 - column % 4 * 8);
             let magnitude = s.and(s.shift_right(top, 4), s.splat_int(0x07f0_0000));
             let tiny = cast(s.xor(magnitude, s.and(top, s.splat_int(i32::MIN))));
-            s.mul(s.mul(tiny, s.splat(f32::from_bits(247 << 23))), cast(s.load_word(span, 0)))
+            s.mul(s.mul(tiny, s.splat(f32::from_bits(247 << 23))), cast(word(0)))
         }
-        _ => cast(s.load_word(span, column)),
+        _ => cast(word(column)),
     }
 }
 
-/// The spans of a packed strip, each as its two panels.
 #[inline(always)]
-fn spans<S: Simd>(format: Format, bytes: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
-    let (first, second) = bytes.split_at(bytes.len() / PANELS);
-    let span_bytes = S::LANES * format.bytes_for(SPAN);
-    first.chunks_exact(span_bytes).zip(second.chunks_exact(span_bytes))
+fn column<S: Simd>(s: S, format: Format, span: &[u8], column: usize) -> Pair<S::F> {
+    [panel_column(s, format, span, column, 0), panel_column(s, format, span, column, 1)]
 }
 
-/// A lone row leaves time to fetch the next strip only while it is being multiplied.
 #[inline(always)]
-fn prefetch_next(bytes: &[u8], span: usize, span_bytes: usize) {
-    let ahead = PANELS * span_bytes;
-    prefetch(bytes, bytes.len() + span * ahead, ahead.div_ceil(CACHE_LINE));
+fn spans<S: Simd>(format: Format, strip: &[u8]) -> ChunksExact<'_, u8> {
+    strip.chunks_exact(block_rows::<S>() * format.bytes_for(SPAN))
 }
 
 /// Writes a packed strip as `f32`, a column at a time.
-pub fn expand<S: Simd>(s: S, format: Format, bytes: &[u8], columns: &mut [Pair<S::F>]) {
+pub fn expand<S: Simd>(
+    s: S,
+    format: Format,
+    bytes: &[u8],
+    columns: &mut [Pair<S::F>],
+    ahead: &mut Ahead,
+) {
     with_format!(format, floats, |F| s.vectorize(
         #[inline(always)]
         || {
             let format = Format::ALL[F];
-            for ((a, b), out) in spans::<S>(format, bytes).zip(columns.as_chunks_mut::<SPAN>().0) {
+            for (span, out) in spans::<S>(format, bytes).zip(columns.as_chunks_mut::<SPAN>().0) {
+                ahead.step();
                 for (k, out) in out.iter_mut().enumerate() {
-                    *out = [column(s, format, a, k), column(s, format, b, k)];
+                    *out = column(s, format, span, k);
                 }
             }
         }
@@ -84,17 +88,18 @@ pub fn multiply_one<S: Simd>(
     bytes: &[u8],
     input: &FloatStrip,
     sums: &mut Pair<S::F>,
+    ahead: &mut Ahead,
 ) {
     with_format!(format, floats, |F| s.vectorize(
         #[inline(always)]
         || {
             let (format, mut totals) = (Format::ALL[F], [*sums]);
             let spans = spans::<S>(format, bytes).zip(input.as_chunks::<SPAN>().0);
-            for (span, ((a, b), input)) in spans.enumerate() {
-                prefetch_next(bytes, span, a.len());
+            for (span, input) in spans {
+                ahead.step();
                 for quad in 0..SPAN / 4 {
                     for k in [0, 1, 2, 3].map(|i| 4 * quad + i) {
-                        let weights = [column(s, format, a, k), column(s, format, b, k)];
+                        let weights = column(s, format, span, k);
                         add_column(s, weights, |_| input[k], &mut totals);
                     }
                 }
@@ -109,17 +114,22 @@ pub fn multiply_many<S: Simd>(
     s: S,
     columns: &[Pair<S::F>],
     (inputs, picks): (&[FloatStrip], Picks),
-    progress: &mut Progress<S>,
+    sums: &mut [Pair<S::F>],
+    ahead: &mut Ahead,
 ) {
     s.vectorize(
         #[inline(always)]
         || {
-            for_each_tile!(S, picks.len(), |first, T| {
+            for_each_tile!(S::TILE_ROWS, picks.len(), |first, T| {
                 let (inputs, sums) =
-                    (picks.tile::<_, T>(inputs, first), progress.begin::<T>(first));
+                    (picks.tile::<_, T>(inputs, first), tile_of::<_, T>(sums, first));
                 let mut totals = *sums;
-                for (k, &weights) in columns.iter().enumerate().take(inputs[0].len()) {
-                    add_column(s, weights, |row| inputs[row][k], &mut totals);
+                for (span, columns) in columns.as_chunks::<SPAN>().0.iter().enumerate().take(SPANS)
+                {
+                    ahead.step();
+                    for (k, &weights) in columns.iter().enumerate() {
+                        add_column(s, weights, |row| inputs[row][span * SPAN + k], &mut totals);
+                    }
                 }
                 *sums = totals;
             })
@@ -132,22 +142,22 @@ pub fn multiply_bf16<S: Simd>(
     s: S,
     bytes: &[u8],
     (inputs, picks): (&[Bf16Strip], Picks),
-    progress: &mut Progress<S>,
+    sums: &mut [Pair<S::F>],
+    ahead: &mut Ahead,
 ) {
     s.vectorize(
         #[inline(always)]
         || {
             assert!(s.has_bf16());
-            for_each_tile!(S, picks.len(), |first, T| {
+            for_each_tile!(S::TILE_ROWS, picks.len(), |first, T| {
                 let (inputs, sums) =
-                    (picks.tile::<_, T>(inputs, first), progress.begin::<T>(first));
+                    (picks.tile::<_, T>(inputs, first), tile_of::<_, T>(sums, first));
                 let mut totals = *sums;
-                for (span, (a, b)) in spans::<S>(Format::BF16, bytes).enumerate().take(SPANS) {
-                    if picks.len() == 1 {
-                        prefetch_next(bytes, span, a.len());
-                    }
+                for (span, bytes) in spans::<S>(Format::BF16, bytes).enumerate().take(SPANS) {
+                    ahead.step();
                     for pair in 0..SPAN / 2 {
-                        let weights = [s.load_word(a, pair), s.load_word(b, pair)];
+                        let weights =
+                            [0, 1].map(|panel| s.load_word(bytes, interleave(pair, panel)));
                         for (totals, input) in totals.iter_mut().zip(inputs) {
                             let input = s.splat_int(input[span * SPAN / 2 + pair]);
                             for panel in 0..PANELS {

@@ -3,7 +3,7 @@
 //! They are stored strip by strip, and within a strip row by row, so that a strip of weights meets
 //! all its rows in one run of memory. No scale spans rows.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 use half::bf16;
 use plait_weights::{Format, Strip};
 
@@ -46,6 +46,7 @@ impl Form {
         }
     }
 
+    #[inline]
     pub fn strip_bytes(self) -> usize {
         match self {
             Self::Floats => size_of::<FloatStrip>(),
@@ -56,7 +57,7 @@ impl Form {
 
     /// Writes up to a strip of `values` to `out`, padded with zeros.
     #[inline(always)]
-    pub fn encode(self, values: &[f32], out: &mut [u8]) {
+    pub fn encode<S: Simd>(self, s: S, values: &[f32], out: &mut [u8]) {
         match self {
             Self::Floats => {
                 let (used, rest) = bytemuck::cast_slice_mut(out).split_at_mut(values.len());
@@ -70,54 +71,64 @@ impl Form {
                 }
                 rest.fill(bf16::ZERO);
             }
-            Self::Bytes(arithmetic) => quantize(arithmetic, values, bytemuck::from_bytes_mut(out)),
+            Self::Bytes(arithmetic) => {
+                quantize(s, arithmetic, values, bytemuck::from_bytes_mut(out))
+            }
         }
     }
 }
 
 /// The largest magnitude. Magnitudes order as their bits do, with NaN last, so none is lost.
 #[inline(always)]
-fn peak(values: &[f32]) -> f32 {
-    let mut peak = 0;
-    for value in values {
-        peak = value.abs().to_bits().max(peak);
+fn peak<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let mut peaks = s.splat_int(0);
+    for values in values.chunks_exact(S::LANES) {
+        peaks = s.max_int(peaks, s.and(cast(s.load(values)), s.splat_int(i32::MAX)));
     }
-    f32::from_bits(peak)
+    f32::from_bits(s.reduce(peaks, i32::max) as u32)
+}
+
+/// Writes `values` times `factor` as bytes, and returns their sum.
+#[inline(always)]
+fn round<S: Simd, const N: usize>(s: S, values: &[f32; N], factor: f32, bytes: &mut [i8]) -> i32 {
+    let mut sums = s.splat_int(0);
+    for lane in (0..N).step_by(S::LANES) {
+        let shifted = s.mul_add(s.load(&values[lane..]), s.splat(factor), s.splat(ROUNDER));
+        let rounded = s.add_int(cast(shifted), s.splat_int(-(ROUNDER.to_bits() as i32)));
+        s.store_i8(rounded, &mut bytes[lane..]);
+        sums = s.add_int(sums, rounded);
+    }
+    s.reduce(sums, i32::wrapping_add)
 }
 
 #[inline(always)]
-fn quantize(arithmetic: Arithmetic, values: &[f32], out: &mut ByteStrip) {
+fn quantize<S: Simd>(s: S, arithmetic: Arithmetic, values: &[f32], out: &mut ByteStrip) {
     let spans = values.as_chunks::<SPAN>().0;
     let mut peaks = [0.0; SPANS];
     if arithmetic.strip_scale {
-        peaks = [peak(values); SPANS];
+        peaks = [peak(s, values); SPANS];
     } else {
         for (largest, span) in peaks.iter_mut().zip(spans) {
-            *largest = peak(span);
+            *largest = peak(s, span);
         }
     }
-    // Below this, the inverse would overflow; such values round to zero.
-    let inverses = peaks.map(|peak| if peak > 1e-30 { 127.0 / peak } else { 0.0 });
+    // Below this, the factor would overflow; such values round to zero.
+    let factors = peaks.map(|peak| if peak > 1e-30 { 127.0 / peak } else { 0.0 });
     out.scales = peaks.map(|peak| peak / 127.0);
     let bytes: &mut [[i8; SPAN]; SPANS] = bytemuck::cast_mut(&mut out.quads);
-    for ((bytes, span), inverse) in bytes.iter_mut().zip(spans).zip(inverses) {
-        for i in 0..SPAN {
-            bytes[i] = (span[i] * inverse + ROUNDER).to_bits() as i8;
-        }
-    }
-
     let mut sums = [0; 2 * SPANS];
-    for (sum, half) in sums.iter_mut().zip(bytes.as_flattened().as_chunks::<16>().0) {
-        // Unsigned bytes have an instruction for their sum.
-        *sum = half.iter().map(|&byte| i32::from(byte as u8 ^ 128)).sum::<i32>() - 16 * 128;
-    }
-    if arithmetic.group == SPAN {
-        for span in 0..SPANS {
-            sums[span] = sums[2 * span] + sums[2 * span + 1];
+    for (index, (bytes, span)) in bytes.iter_mut().zip(spans).enumerate() {
+        if arithmetic.group == SPAN {
+            sums[index] = round(s, span, factors[index], bytes);
+        } else {
+            for (half, values) in span.as_chunks::<{ SPAN / 2 }>().0.iter().enumerate() {
+                sums[2 * index + half] =
+                    round(s, values, factors[index], &mut bytes[half * SPAN / 2..]);
+            }
         }
     }
     match (arithmetic.has_offsets, arithmetic.strip_scale) {
-        (false, _) => out.terms = sums.map(|sum| -sum * i32::from(arithmetic.zero)),
+        (false, _) => out.terms = sums.map(|sum| sum.wrapping_mul(-i32::from(arithmetic.zero))),
         (true, false) => {
             for span in 0..SPANS {
                 out.terms[span] = (sums[span] as f32 * out.scales[span]).to_bits() as i32;

@@ -7,16 +7,15 @@ use bytemuck::cast;
 use plait_weights::{Format, Strip};
 
 use super::{
-    Pair, Progress, for_each_tile,
+    Ahead, FEW_TILE_ROWS, Pair, block_rows, for_each_tile,
     input::{ByteStrip, Picks},
     layout::{
-        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, ScaleType, with_format,
+        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, ScaleType, interleave,
+        with_format,
     },
+    tile_of,
 };
-use crate::simd::{CACHE_LINE, Simd, prefetch};
-
-/// How far ahead of a one-row product its weights are fetched.
-const PREFETCH_DISTANCE: usize = 4096;
+use crate::{buffer::nth, simd::Simd};
 
 /// A strip's scales, ready to multiply by.
 pub struct Scales<S: Simd> {
@@ -41,13 +40,20 @@ impl<S: Simd> Unpacked<S> {
         Self { codes: [[ints; _]; _], scales }
     }
 
-    pub fn fill(&mut self, s: S, format: Format, bytes: &[u8], spans: usize) {
-        with_format!(format, integers, |F| s.vectorize(
+    pub fn fill(
+        &mut self,
+        s: S,
+        format: Format,
+        (bytes, spans): (&[u8], usize),
+        ahead: &mut Ahead,
+    ) {
+        with_format!(format, layouts, |F| s.vectorize(
             #[inline(always)]
             || {
-                let packed = Packed::<F>::new(bytes, spans);
+                let packed = Packed::<F>::new::<S>(bytes, spans);
                 packed.read_scales(s, &mut self.scales);
                 for (span, quads) in self.codes[..spans].iter_mut().enumerate() {
+                    ahead.step();
                     let codes = Codes::<S>::span(&packed, span);
                     for (quad, out) in quads.iter_mut().enumerate() {
                         *out = Packed::<F>::quad(s, codes, quad);
@@ -118,7 +124,9 @@ impl<S: Simd> Codes<S> for Unpacked<S> {
 
 /// A strip of a block in format number `F`.
 struct Packed<'a, const F: usize> {
-    panels: Pair<&'a [u8]>,
+    scales: &'a [u8],
+    multipliers: &'a [u8],
+    codes: &'a [u8],
     spans: usize,
 }
 
@@ -126,25 +134,29 @@ impl<'a, const F: usize> Packed<'a, F> {
     const LAYOUT: Layout = Layout::of(Format::ALL[F]);
 
     #[inline(always)]
-    fn new(bytes: &'a [u8], spans: usize) -> Self {
-        Self { panels: bytes.split_at(bytes.len() / PANELS).into(), spans }
+    fn new<S: Simd>(bytes: &'a [u8], spans: usize) -> Self {
+        let (scales, rest) = bytes.split_at(block_rows::<S>() * Self::LAYOUT.scale_bytes(spans));
+        let (multipliers, codes) =
+            rest.split_at(block_rows::<S>() * Self::LAYOUT.multiplier_bytes());
+        Self { scales, multipliers, codes, spans }
     }
 
     #[inline(always)]
     fn read_scales<S: Simd>(&self, s: S, out: &mut Scales<S>) {
-        let layout = Self::LAYOUT;
-        for panel in 0..PANELS {
-            let rest = &self.panels[panel][S::LANES * self.spans * layout.span_bytes()..];
-            let (multipliers, scales) = rest.split_at(S::LANES * layout.multiplier_bytes());
-            let count = layout.scales(self.spans);
-            for index in 0..count {
-                out.groups[index][panel] = Self::scale(s, scales, index);
+        let (layout, multipliers) = (Self::LAYOUT, self.multipliers);
+        let count = layout.scales(self.spans).min(SPANS);
+        for index in 0..count {
+            for panel in 0..PANELS {
+                out.groups[index][panel] = self.scale(s, interleave(index, panel));
                 if layout.scheme.has_offsets {
-                    out.offsets[index][panel] = Self::scale(s, scales, count + index);
+                    out.offsets[index][panel] = self.scale(s, interleave(count + index, panel));
                 }
             }
+        }
+        for panel in 0..PANELS {
             let (scale, quads) = (out.groups[0][panel], layout.multiplier_quads());
-            let planes = Planes { quads: layout.terms() * quads, bits: layout.multiplier_bits };
+            let planes =
+                Planes { quads: layout.terms() * quads, bits: layout.multiplier_bits, panel };
             let zero = s.splat_int(-i32::from(layout.multiplier_zero));
             for quad in 0..quads {
                 let four = planes.read(s, multipliers, quad);
@@ -164,8 +176,8 @@ impl<'a, const F: usize> Packed<'a, F> {
     }
 
     #[inline(always)]
-    fn scale<S: Simd>(s: S, scales: &[u8], index: usize) -> S::F {
-        let bytes = &scales[index * S::LANES * Self::LAYOUT.scale_type.bytes()..];
+    fn scale<S: Simd>(&self, s: S, index: usize) -> S::F {
+        let bytes = &self.scales[index * S::LANES * Self::LAYOUT.scale_type.bytes()..];
         match Self::LAYOUT.scale_type {
             ScaleType::F16 => s.load_f16(bytes),
             ScaleType::Bf16 => cast(s.shift_left(s.load_u16(bytes), 16)),
@@ -176,24 +188,23 @@ impl<'a, const F: usize> Packed<'a, F> {
 
 impl<S: Simd, const F: usize> Codes<S> for Packed<'_, F> {
     type Span<'a>
-        = Pair<&'a [u8]>
+        = &'a [u8]
     where
         Self: 'a;
 
     #[inline(always)]
-    fn span(&self, span: usize) -> Pair<&[u8]> {
-        let lines = const {
-            (PANELS * S::LANES * Self::LAYOUT.row_bytes(SPANS)).div_ceil(SPANS * CACHE_LINE)
-        };
-        prefetch(self.panels[0], PREFETCH_DISTANCE + span * lines * CACHE_LINE, lines);
-        let bytes = S::LANES * Self::LAYOUT.span_bytes();
-        [&self.panels[0][span * bytes..][..bytes], &self.panels[1][span * bytes..][..bytes]]
+    fn span(&self, span: usize) -> &[u8] {
+        &self.codes[nth(span, block_rows::<S>() * Self::LAYOUT.span_bytes())]
     }
 
     #[inline(always)]
-    fn quad(s: S, span: Pair<&[u8]>, quad: usize) -> Pair<S::I> {
-        let planes = Planes { quads: QUADS_PER_SPAN, bits: Self::LAYOUT.scheme.bits as usize };
-        let codes = [planes.read(s, span[0], quad), planes.read(s, span[1], quad)];
+    fn quad(s: S, span: &[u8], quad: usize) -> Pair<S::I> {
+        let planes = |panel| Planes {
+            quads: QUADS_PER_SPAN,
+            bits: Self::LAYOUT.scheme.bits as usize,
+            panel,
+        };
+        let codes = [planes(0).read(s, span, quad), planes(1).read(s, span, quad)];
         match const { Self::LAYOUT.table::<S>() } {
             Some(table) => [s.look_up(table, codes[0]), s.look_up(table, codes[1])],
             None => codes,
@@ -261,6 +272,7 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
     spans: usize,
     inputs: [&ByteStrip; T],
     sums: &mut [Pair<S::F>; T],
+    ahead: &mut Ahead,
 ) {
     let mut totals = if K::STRIP_SCALE { [[s.splat(0.0); PANELS]; T] } else { *sums };
     if K::STRIP_SCALE && K::OFFSETS {
@@ -276,6 +288,7 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
         }
     }
     for span in 0..spans.min(SPANS) {
+        ahead.step();
         let codes = codes.span(span);
         let mut quads = [&[0; QUADS_PER_SPAN]; T];
         for row in 0..T {
@@ -316,21 +329,37 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
     *sums = totals;
 }
 
-/// Multiplies a packed strip by one row, unpacking codes as they are needed.
-pub fn multiply_one<S: Simd>(
+/// Multiplies a packed strip by a few rows, unpacking codes as they are needed.
+pub fn multiply_few<S: Simd>(
     s: S,
     format: Format,
     (bytes, spans): (&[u8], usize),
-    input: &ByteStrip,
+    (inputs, picks): (&[ByteStrip], Picks),
     scratch: &mut Unpacked<S>,
-    sums: &mut Pair<S::F>,
+    sums: &mut [Pair<S::F>],
+    ahead: &mut Ahead,
 ) {
-    with_format!(format, integers, |F| s.vectorize(
+    with_format!(format, layouts, |F| s.vectorize(
         #[inline(always)]
         || {
-            let (packed, sums) = (Packed::<F>::new(bytes, spans), std::array::from_mut(sums));
+            let packed = Packed::<F>::new::<S>(bytes, spans);
             packed.read_scales(s, &mut scratch.scales);
-            accumulate::<S, Packed<F>, _, 1>(s, &packed, &scratch.scales, spans, [input], sums);
+            for_each_tile!(
+                if S::TILE_ROWS < FEW_TILE_ROWS { S::TILE_ROWS } else { FEW_TILE_ROWS },
+                picks.len(),
+                |first, T| {
+                    let (inputs, sums) = (picks.tile::<_, T>(inputs, first), tile_of(sums, first));
+                    accumulate::<S, Packed<F>, _, T>(
+                        s,
+                        &packed,
+                        &scratch.scales,
+                        spans,
+                        inputs,
+                        sums,
+                        ahead,
+                    );
+                }
+            )
         }
     ))
 }
@@ -341,7 +370,8 @@ pub fn multiply_many<S: Simd>(
     format: Format,
     (weights, spans): (&Unpacked<S>, usize),
     (inputs, picks): (&[ByteStrip], Picks),
-    progress: &mut Progress<S>,
+    sums: &mut [Pair<S::F>],
+    ahead: &mut Ahead,
 ) {
     // Unpacked, formats differ only in their shape, so several share a kernel.
     let like = match format {
@@ -353,9 +383,9 @@ pub fn multiply_many<S: Simd>(
     };
     with_format!(like, [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq2Xs Iq4Xs], |F| s.vectorize(
         #[inline(always)]
-        || for_each_tile!(S, picks.len(), |first, T| {
-            let (inputs, sums) = (picks.tile::<_, T>(inputs, first), progress.begin::<T>(first));
-            accumulate::<S, Packed<F>, _, T>(s, weights, &weights.scales, spans, inputs, sums);
+        || for_each_tile!(S::TILE_ROWS, picks.len(), |first, T| {
+            let (inputs, sums) = (picks.tile::<_, T>(inputs, first), tile_of::<_, T>(sums, first));
+            accumulate::<S, Packed<F>, _, T>(s, weights, &weights.scales, spans, inputs, sums, ahead);
         })
     ))
 }

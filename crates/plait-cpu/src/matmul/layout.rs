@@ -1,10 +1,10 @@
 //! How a weight format is laid out for the kernels.
 //!
 //! A *panel* is one row per vector lane, so that no product needs a horizontal sum. A *block* is
-//! [`PANELS`] panels. It is stored strip by strip (256 columns), and within a strip panel by panel,
-//! so a thread reads one stream. A strip of a panel of integer weights holds, in this order: the
-//! codes of each *span* of 32 columns, the multipliers, the scales and the offsets. All keep their
-//! stored number of bits.
+//! [`PANELS`] panels, whose vectors alternate. It is stored strip by strip (256 columns) in the
+//! order it is read, so a thread streams through memory without a step back. A strip of integer
+//! weights holds its scales, its offsets, its multipliers, and then the codes of each *span* of 32
+//! columns. All keep their stored number of bits.
 
 use plait_weights::{Format, Levels, Scheme, Strip};
 
@@ -29,6 +29,18 @@ macro_rules! with_format {
     };
     ($format:expr, floats, |$index:ident| $body:expr) => {
         with_format!($format, [F32 F16 BF16 Fp8], |$index| $body)
+    };
+    // Packed, the grid formats differ only in the width of their groups.
+    ($format:expr, layouts, |$index:ident| $body:expr) => {
+        with_format!(
+            match $format {
+                Format::Iq1S | Format::Iq3Xxs | Format::Iq3S => Format::Iq2Xxs,
+                Format::Iq1M | Format::Iq2S => Format::Iq2Xs,
+                other => other,
+            },
+            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq2Xxs Iq2Xs Iq4Nl Iq4Xs Mxfp4],
+            |$index| $body
+        )
     };
     ($format:expr, integers, |$index:ident| $body:expr) => {
         with_format!($format, [
@@ -170,11 +182,22 @@ impl Layout {
         self.terms() * self.multiplier_quads() * self.multiplier_bits / 2
     }
 
+    /// Per row, the bytes of scales and offsets in a strip.
+    #[inline(always)]
+    pub const fn scale_bytes(&self, spans: usize) -> usize {
+        self.terms() * self.scales(spans) * self.scale_type.bytes()
+    }
+
     #[inline(always)]
     pub const fn row_bytes(&self, spans: usize) -> usize {
-        let scales = self.terms() * self.scales(spans) * self.scale_type.bytes();
-        spans * self.span_bytes() + self.multiplier_bytes() + scales
+        self.scale_bytes(spans) + self.multiplier_bytes() + spans * self.span_bytes()
     }
+}
+
+/// Where a panel's vector number `index` is, among the vectors of a block.
+#[inline(always)]
+pub const fn interleave(index: usize, panel: usize) -> usize {
+    index * PANELS + panel
 }
 
 /// Whether a format's codes are points of a grid. Packed, they would take up to five times their
@@ -200,6 +223,7 @@ pub const fn row_bytes(format: Format, spans: usize) -> usize {
 pub struct Planes {
     pub quads: usize,
     pub bits: usize,
+    pub panel: usize,
 }
 
 impl Planes {
@@ -212,7 +236,7 @@ impl Planes {
     #[inline(always)]
     pub fn read<S: Simd>(self, s: S, bytes: &[u8], quad: usize) -> S::I {
         let (low, high) = self.widths();
-        let word = s.load_word(bytes, quad * low / 8);
+        let word = s.load_word(bytes, interleave(quad * low / 8, self.panel));
         if low == 8 {
             return word;
         }
@@ -220,7 +244,7 @@ impl Planes {
         if high == 0 {
             return codes;
         }
-        let word = s.load_word(bytes, (self.quads * low + quad * high) / 8);
+        let word = s.load_word(bytes, interleave((self.quads * low + quad * high) / 8, self.panel));
         let moved = match quad * high % 8 {
             at if at < low => s.shift_left(word, low - at),
             at => s.shift_right(word, at - low),
@@ -246,7 +270,7 @@ impl Planes {
                 let bits = s.and(s.shift_right(quads[index * per_word + field], from), mask);
                 word = s.xor(word, s.shift_left(bits, field * width));
             }
-            s.store_word(word, out, self.quads * from / 8 + index);
+            s.store_word(word, out, interleave(self.quads * from / 8 + index, self.panel));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Matrix products. A task is one block of a matrix's rows against all the rows of a step.
 
+mod ahead;
 pub mod float;
 mod input;
 mod integer;
@@ -8,6 +9,8 @@ mod pack;
 
 use std::ops::Range;
 
+use ahead::Ahead;
+use bytemuck::cast_slice;
 pub use input::{Form, Picks};
 use integer::Unpacked;
 pub use layout::{PANELS, is_grid};
@@ -16,24 +19,24 @@ use plait_weights::{Matrix, Strip};
 
 use crate::{
     buffer::{Buffer, nth},
-    simd::{CACHE_LINE, MAX_LANES, Simd, prefetch},
+    simd::{MAX_LANES, Simd},
 };
 
 /// Something for each panel of a block.
 pub type Pair<T> = [T; PANELS];
 
-/// Covers `$count` rows with tiles, as large as the registers allow. `$body` sees a tile's `$first`
-/// row and its size as the constant `$size`.
+/// Covers `$count` rows with tiles of at most `$most`. `$body` sees a tile's `$first` row, and its
+/// size as the constant `$size`.
 macro_rules! for_each_tile {
-    ($simd:ty, $count:expr, |$first:ident, $size:ident| $body:block) => {{
+    ($most:expr, $count:expr, |$first:ident, $size:ident| $body:block) => {{
         let (mut $first, count) = (0, $count);
-        for_each_tile!(@size 6, <$simd>::REGISTERS >= 32, count, $first, $size, $body);
-        for_each_tile!(@size 4, <$simd>::REGISTERS >= 16, count, $first, $size, $body);
-        for_each_tile!(@size 2, true, count, $first, $size, $body);
-        for_each_tile!(@size 1, true, count, $first, $size, $body);
+        for_each_tile!(@size 6, $most, count, $first, $size, $body);
+        for_each_tile!(@size 4, $most, count, $first, $size, $body);
+        for_each_tile!(@size 2, $most, count, $first, $size, $body);
+        for_each_tile!(@size 1, $most, count, $first, $size, $body);
     }};
-    (@size $rows:literal, $fits:expr, $count:ident, $first:ident, $size:ident, $body:block) => {
-        if const { $fits } {
+    (@size $rows:literal, $most:expr, $count:ident, $first:ident, $size:ident, $body:block) => {
+        if const { $rows <= $most } {
             const $size: usize = $rows;
             while $count - $first >= $size {
                 $body
@@ -70,39 +73,26 @@ impl<S: Simd> Scratch<S> {
     }
 }
 
-/// A block's running sums. Handing them out tile by tile also fetches the next strip bit by bit.
-pub struct Progress<'a, S: Simd> {
-    sums: &'a mut [Pair<S::F>],
-    strip: &'a [u8],
-    lines_per_row: usize,
+/// The sums of a tile of rows.
+#[inline(always)]
+fn tile_of<X, const T: usize>(sums: &mut [X], first: usize) -> &mut [X; T] {
+    sums[first..].first_chunk_mut().expect("a tile of the rows")
 }
 
-impl<S: Simd> Progress<'_, S> {
-    #[inline(always)]
-    fn begin<const T: usize>(&mut self, first: usize) -> &mut [Pair<S::F>; T] {
-        let done = first * self.lines_per_row * CACHE_LINE;
-        if done < self.strip.len() {
-            prefetch(self.strip, self.strip.len() + done, T * self.lines_per_row);
-        }
-        self.sums[first..].first_chunk_mut().expect("a tile of the rows")
-    }
-}
-
-/// Rows encoded in a [`Form`], and which of them to multiply.
+/// Rows encoded in a matrix's [`Form`], and which of them to multiply.
 #[derive(Clone, Copy)]
 pub struct Input<'a> {
-    pub form: Form,
     pub bytes: &'a [u8],
     pub rows: usize,
     pub picks: Picks<'a>,
 }
 
-/// A matrix as the kernels read it.
-#[derive(Clone, Copy)]
-pub struct Weights<'a> {
-    pub matrix: &'a Matrix,
-    /// Without these, each strip is packed from the stored rows as it is needed.
-    pub packed: Option<&'a [u8]>,
+/// The most rows in a tile that also unpacks codes.
+const FEW_TILE_ROWS: usize = 4;
+
+/// Up to this many rows, unpacking codes for each tile is cheaper than storing them unpacked.
+const fn few_rows<S: Simd>() -> usize {
+    if S::TILE_ROWS > FEW_TILE_ROWS { 4 * FEW_TILE_ROWS } else { 2 * S::TILE_ROWS }
 }
 
 /// The rows in a block.
@@ -110,32 +100,82 @@ pub const fn block_rows<S: Simd>() -> usize {
     PANELS * S::LANES
 }
 
-pub fn blocks<S: Simd>(matrix: &Matrix) -> usize {
-    matrix.rows().div_ceil(block_rows::<S>())
+/// Copies as much as both sides hold, which is at most a block's rows.
+#[inline(always)]
+pub fn copy_lanes<S: Simd>(from: &[f32], to: &mut [f32]) {
+    match from.len().min(to.len()) {
+        // A copy of known size is two moves, not a call.
+        len if len == block_rows::<S>() => {
+            to[..block_rows::<S>()].copy_from_slice(&from[..block_rows::<S>()])
+        }
+        len => to[..len].copy_from_slice(&from[..len]),
+    }
 }
 
-/// The packed size of one block.
-pub fn block_bytes<S: Simd>(matrix: &Matrix) -> usize {
-    let spans = matrix.columns().div_ceil(SPAN);
-    let row_bytes = |spans| layout::row_bytes(matrix.format(), spans);
-    block_rows::<S>() * (spans / SPANS * row_bytes(SPANS) + row_bytes(spans % SPANS))
+/// A matrix, and how it is cut into blocks and strips.
+#[derive(Clone)]
+pub struct Tiled {
+    pub matrix: Matrix,
+    /// What its kernel reads.
+    pub form: Form,
+    pub blocks: usize,
+    /// The packed size of a block.
+    pub block_bytes: usize,
+    strip_bytes: usize,
+    block_rows: usize,
 }
 
-/// The matrix's rows that some blocks hold.
-pub fn rows_of<S: Simd>(matrix: &Matrix, blocks: Range<usize>) -> Range<usize> {
-    blocks.start * block_rows::<S>()..matrix.rows().min(blocks.end * block_rows::<S>())
+impl Tiled {
+    pub fn new<S: Simd>(s: S, matrix: Matrix, exact: bool) -> Self {
+        let (block_rows, spans) = (block_rows::<S>(), matrix.columns().div_ceil(SPAN));
+        let bytes = |spans| block_rows * layout::row_bytes(matrix.format(), spans);
+        Self {
+            form: Form::for_weights(s, matrix.format(), exact),
+            blocks: matrix.rows().div_ceil(block_rows),
+            block_bytes: spans / SPANS * bytes(SPANS) + bytes(spans % SPANS),
+            strip_bytes: bytes(SPANS),
+            block_rows,
+            matrix,
+        }
+    }
+
+    /// The matrix's rows that some blocks hold.
+    #[inline]
+    pub fn rows_of(&self, blocks: Range<usize>) -> Range<usize> {
+        blocks.start * self.block_rows..self.matrix.rows().min(blocks.end * self.block_rows)
+    }
+
+    /// Each strip's columns, and its bytes within a packed block.
+    #[inline]
+    fn strips(&self) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
+        let (columns, block_bytes, strip_bytes) =
+            (self.matrix.columns(), self.block_bytes, self.strip_bytes);
+        (0..columns.div_ceil(Strip::LEN)).map(move |strip| {
+            let cut = |size: usize, end: usize| strip * size..end.min((strip + 1) * size);
+            (cut(Strip::LEN, columns), cut(strip_bytes, block_bytes))
+        })
+    }
+
+    pub fn pack_block<S: Simd>(
+        &self,
+        s: S,
+        block: usize,
+        scratch: &mut Scratch<S>,
+        out: &mut [u8],
+    ) {
+        let stored = self.matrix.read_rows(self.rows_of(block..block + 1), &mut scratch.stored);
+        for (columns, bytes) in self.strips() {
+            pack_strip(s, &self.matrix, (stored, &columns), &mut scratch.strips, &mut out[bytes]);
+        }
+    }
 }
 
-/// Each strip's columns, and its bytes within a packed block.
-fn strips<S: Simd>(matrix: &Matrix) -> impl Iterator<Item = (Range<usize>, Range<usize>)> {
-    let bytes = |spans| block_rows::<S>() * layout::row_bytes(matrix.format(), spans);
-    let whole = bytes(SPANS);
-    (0..matrix.columns().div_ceil(Strip::LEN)).map(move |strip| {
-        let columns = strip * Strip::LEN..matrix.columns().min((strip + 1) * Strip::LEN);
-        let spans = columns.len().div_ceil(SPAN);
-        let len = if spans == SPANS { whole } else { bytes(spans) };
-        (columns, strip * whole..strip * whole + len)
-    })
+/// A matrix as the kernels read it.
+#[derive(Clone, Copy)]
+pub struct Weights<'a> {
+    pub tiled: &'a Tiled,
+    /// Without these, each strip is packed from the stored rows as it is needed.
+    pub packed: Option<&'a [u8]>,
 }
 
 /// Packs some columns of a block's `stored` rows.
@@ -147,37 +187,25 @@ fn pack_strip<S: Simd>(
     out: &mut [u8],
 ) {
     let (format, row_bytes) = (matrix.format(), matrix.row_bytes());
-    let count = stored.len() / row_bytes;
-    for (panel, out) in out.chunks_mut(out.len() / PANELS).enumerate() {
+    let (count, ahead) =
+        (stored.len() / row_bytes, &mut stored_ahead::<S>(matrix, stored, columns));
+    for panel in 0..PANELS {
         let first = (panel * S::LANES).min(count - 1);
         let bytes = &stored[first * row_bytes + format.bytes_for(columns.start)..];
-        let rows = pack::Rows { bytes, row_bytes, count: count - first, columns: columns.len() };
-        pack::pack(s, format, &rows, strips, out);
+        let rows =
+            pack::Rows { bytes, row_bytes, count: count - first, columns: columns.len(), panel };
+        pack::pack(s, format, &rows, strips, out, ahead);
     }
 }
 
-/// Fetches as much of the next block's stored rows as `columns` are of this one's.
-fn prefetch_stored(matrix: &Matrix, stored: &[u8], columns: &Range<usize>) {
-    let bytes = |columns| stored.len() / matrix.row_bytes() * matrix.format().bytes_for(columns);
-    prefetch(
-        stored,
-        stored.len() + bytes(columns.start),
-        bytes(columns.len()).div_ceil(CACHE_LINE),
-    );
-}
-
-pub fn pack_block<S: Simd>(
-    s: S,
+/// Will fetch as much of the next block's stored rows as `columns` are of this one's.
+fn stored_ahead<'a, S: Simd>(
     matrix: &Matrix,
-    block: usize,
-    scratch: &mut Scratch<S>,
-    out: &mut [u8],
-) {
-    let stored = matrix.read_rows(rows_of::<S>(matrix, block..block + 1), &mut scratch.stored);
-    for (columns, bytes) in strips::<S>(matrix) {
-        prefetch_stored(matrix, stored, &columns);
-        pack_strip(s, matrix, (stored, &columns), &mut scratch.strips, &mut out[bytes]);
-    }
+    stored: &'a [u8],
+    columns: &Range<usize>,
+) -> Ahead<'a> {
+    let bytes = |columns| block_rows::<S>() * matrix.format().bytes_for(columns);
+    Ahead::new(stored, stored.len() + bytes(columns.start), bytes(columns.len()), block_rows::<S>())
 }
 
 /// Writes a packed strip as `f32` columns.
@@ -187,16 +215,17 @@ fn expand<'a, S: Simd>(
     (bytes, spans): (&[u8], usize),
     unpacked: &mut Unpacked<S>,
     columns: &'a mut Buffer,
+    ahead: &mut Ahead,
 ) -> &'a [Pair<S::F>] {
     let (format, columns) = (matrix.format(), columns.take(spans * SPAN));
     if format.scheme().is_some() {
-        unpacked.fill(s, format, bytes, spans);
+        unpacked.fill(s, format, (bytes, spans), ahead);
         s.vectorize(
             #[inline(always)]
             || unpacked.expand(s, format, columns),
         );
     } else {
-        float::expand(s, format, bytes, columns);
+        float::expand(s, format, bytes, columns, ahead);
     }
     columns
 }
@@ -205,15 +234,38 @@ impl Weights<'_> {
     /// Decodes one row. A table that is also the output head is read in its packed form, so that
     /// its stored pages need not come back into memory.
     pub fn read_row<S: Simd>(self, s: S, row: usize, scratch: &mut Scratch<S>, out: &mut [f32]) {
-        let Some(packed) = self.packed else { return self.matrix.decode_row(row, out) };
-        let block = &packed[nth(row / block_rows::<S>(), block_bytes::<S>(self.matrix))];
-        for (columns, bytes) in strips::<S>(self.matrix) {
+        let Some(packed) = self.packed else { return self.tiled.matrix.decode_row(row, out) };
+        let block = &packed[nth(row / block_rows::<S>(), self.tiled.block_bytes)];
+        for (columns, bytes) in self.tiled.strips() {
             let strip = (&block[bytes], columns.len().div_ceil(SPAN));
-            let all = expand(s, self.matrix, strip, &mut scratch.unpacked, &mut scratch.columns);
+            let ahead = &mut Ahead::new(strip.0, strip.0.len(), strip.0.len(), strip.1);
+            let all = expand(
+                s,
+                &self.tiled.matrix,
+                strip,
+                &mut scratch.unpacked,
+                &mut scratch.columns,
+                ahead,
+            );
             for (out, column) in out[columns].iter_mut().zip(all) {
-                *out = bytemuck::cast_slice(column)[row % block_rows::<S>()];
+                *out = cast_slice(column)[row % block_rows::<S>()];
             }
         }
+    }
+
+    /// What to fetch while `rows` rows are multiplied by a `strip`.
+    #[inline]
+    fn ahead<'s, S: Simd>(self, strip: &'s [u8], spans: usize, rows: usize) -> Ahead<'s> {
+        // One tile reads the weights at a steady pace. The hardware's prefetch follows that with
+        // more lines in flight than software can ask for: half as fast again on Zen 4.
+        let steady = rows <= FEW_TILE_ROWS || self.packed.is_none();
+        // A step is a span, of each tile and of the unpacking if there is any.
+        let passes = if rows <= few_rows::<S>() {
+            rows.div_ceil(FEW_TILE_ROWS)
+        } else {
+            1 + rows / S::TILE_ROWS
+        };
+        Ahead::new(strip, strip.len(), if steady { 0 } else { strip.len() }, passes * spans)
     }
 
     /// The products of one block with each picked row.
@@ -225,53 +277,46 @@ impl Weights<'_> {
         scratch: &'s mut Scratch<S>,
     ) -> &'s [Pair<S::F>] {
         let Scratch { strips: room, unpacked, stored, packed, columns: expanded, sums } = scratch;
-        let (matrix, format, picks) = (self.matrix, self.matrix.format(), input.picks);
+        let (matrix, format, picks) = (&self.tiled.matrix, self.tiled.matrix.format(), input.picks);
         let sums = sums.take(picks.len());
         sums.fill([s.splat(0.0); PANELS]);
         let source = match self.packed {
-            Some(packed) => &packed[nth(block, block_bytes::<S>(matrix))],
-            None => matrix.read_rows(rows_of::<S>(matrix, block..block + 1), stored),
+            Some(packed) => &packed[nth(block, self.tiled.block_bytes)],
+            None => matrix.read_rows(self.tiled.rows_of(block..block + 1), stored),
         };
-        let inputs = input.bytes.chunks_exact(input.rows * input.form.strip_bytes());
-        for ((columns, bytes), inputs) in strips::<S>(matrix).zip(inputs) {
+        let input_bytes = input.rows * self.tiled.form.strip_bytes();
+        for (strip, (columns, bytes)) in self.tiled.strips().enumerate() {
+            let inputs = &input.bytes[nth(strip, input_bytes)];
             let bytes = if self.packed.is_some() {
                 &source[bytes]
             } else {
                 let packed = packed.take(bytes.len());
-                prefetch_stored(matrix, source, &columns);
                 pack_strip(s, matrix, (source, &columns), room, packed);
                 packed
             };
             let spans = columns.len().div_ceil(SPAN);
-            let lone = picks.len() == 1;
-            let lines_per_row =
-                if lone { 0 } else { bytes.len().div_ceil(CACHE_LINE * picks.len()) };
-            let progress = &mut Progress { sums: &mut *sums, strip: bytes, lines_per_row };
-            match input.form {
-                Form::Bytes(_) if lone => {
-                    let [input] = picks.tile(bytemuck::cast_slice(inputs), 0);
-                    integer::multiply_one(s, format, (bytes, spans), input, unpacked, &mut sums[0]);
+            let ahead = &mut self.ahead::<S>(bytes, spans, picks.len());
+            let strip = (bytes, spans);
+            match self.tiled.form {
+                Form::Bytes(_) if picks.len() <= few_rows::<S>() => {
+                    let inputs = (cast_slice(inputs), picks);
+                    integer::multiply_few(s, format, strip, inputs, unpacked, sums, ahead);
                 }
                 Form::Bytes(_) => {
-                    unpacked.fill(s, format, bytes, spans);
-                    let inputs = (bytemuck::cast_slice(inputs), picks);
-                    integer::multiply_many(s, format, (unpacked, spans), inputs, progress);
+                    unpacked.fill(s, format, strip, ahead);
+                    let inputs = (cast_slice(inputs), picks);
+                    integer::multiply_many(s, format, (unpacked, spans), inputs, sums, ahead);
                 }
                 Form::Bf16 => {
-                    float::multiply_bf16(s, bytes, (bytemuck::cast_slice(inputs), picks), progress);
+                    float::multiply_bf16(s, bytes, (cast_slice(inputs), picks), sums, ahead)
                 }
-                Form::Floats if lone && format.scheme().is_none() => {
-                    let [input] = picks.tile(bytemuck::cast_slice(inputs), 0);
-                    float::multiply_one(s, format, bytes, input, &mut sums[0]);
+                Form::Floats if picks.len() == 1 && format.scheme().is_none() => {
+                    let [input] = picks.tile(cast_slice(inputs), 0);
+                    float::multiply_one(s, format, bytes, input, &mut sums[0], ahead);
                 }
                 Form::Floats => {
-                    let columns = expand(s, matrix, (bytes, spans), unpacked, expanded);
-                    float::multiply_many(
-                        s,
-                        columns,
-                        (bytemuck::cast_slice(inputs), picks),
-                        progress,
-                    );
+                    let columns = expand(s, matrix, strip, unpacked, expanded, ahead);
+                    float::multiply_many(s, columns, (cast_slice(inputs), picks), sums, ahead);
                 }
             }
         }

@@ -5,7 +5,10 @@ use std::mem::offset_of;
 use bytemuck::cast;
 use plait_weights::{Format, Strip};
 
-use super::layout::{Layout, Planes, QUADS_PER_SPAN, SPAN, ScaleType, with_format};
+use super::{
+    Ahead,
+    layout::{Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, ScaleType, interleave, with_format},
+};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A strip of each row of a panel.
@@ -16,6 +19,7 @@ pub struct Rows<'a> {
     /// Lanes beyond this many rows repeat the last one.
     pub count: usize,
     pub columns: usize,
+    pub panel: usize,
 }
 
 impl Rows<'_> {
@@ -28,8 +32,16 @@ impl Rows<'_> {
 /// Room for one unpacked strip per lane.
 pub type Strips = [Strip; MAX_LANES];
 
-pub fn pack<S: Simd>(s: S, format: Format, rows: &Rows, strips: &mut Strips, out: &mut [u8]) {
+pub fn pack<S: Simd>(
+    s: S,
+    format: Format,
+    rows: &Rows,
+    strips: &mut Strips,
+    out: &mut [u8],
+    ahead: &mut Ahead,
+) {
     if format.scheme().is_none() {
+        (0..S::LANES).for_each(|_| ahead.step());
         return s.vectorize(
             #[inline(always)]
             || floats(s, format, rows, out),
@@ -37,7 +49,7 @@ pub fn pack<S: Simd>(s: S, format: Format, rows: &Rows, strips: &mut Strips, out
     }
     with_format!(format, integers, |F| s.vectorize(
         #[inline(always)]
-        || integers::<S, F>(s, rows, strips, out)
+        || integers::<S, F>(s, rows, strips, out, ahead)
     ))
 }
 
@@ -45,7 +57,7 @@ pub fn pack<S: Simd>(s: S, format: Format, rows: &Rows, strips: &mut Strips, out
 #[inline(always)]
 fn floats<S: Simd>(s: S, format: Format, rows: &Rows, out: &mut [u8]) {
     let vector = 4 * S::LANES;
-    for (index, out) in out.chunks_mut(S::LANES * vector).enumerate() {
+    for (index, out) in out.chunks_mut(S::LANES * PANELS * vector).enumerate() {
         let mut square = [s.splat_int(0); MAX_LANES];
         for (lane, words) in square[..S::LANES].iter_mut().enumerate() {
             let rest = rows.row(lane, format).get(index * vector..).unwrap_or_default();
@@ -56,12 +68,13 @@ fn floats<S: Simd>(s: S, format: Format, rows: &Rows, out: &mut [u8]) {
             }
         }
         s.transpose(&mut square);
-        for (out, &word) in out.chunks_exact_mut(vector).zip(&square) {
+        for (out, &word) in out.chunks_exact_mut(PANELS * vector).zip(&square) {
             if format == Format::F16 {
-                s.store_u16(word, out);
-                s.store_u16(s.shift_right(word, 16), &mut out[vector / 2..]);
+                for (half, values) in [word, s.shift_right(word, 16)].into_iter().enumerate() {
+                    s.store_u16(values, &mut out[interleave(half, rows.panel) * vector / 2..]);
+                }
             } else {
-                s.store_word(word, out, 0);
+                s.store_word(word, out, rows.panel);
             }
         }
     }
@@ -84,14 +97,23 @@ fn gather<S: Simd>(s: S, strips: &Strips, start: usize, words: &mut [S::I]) {
 }
 
 #[inline(always)]
-fn integers<S: Simd, const F: usize>(s: S, rows: &Rows, strips: &mut Strips, out: &mut [u8]) {
+fn integers<S: Simd, const F: usize>(
+    s: S,
+    rows: &Rows,
+    strips: &mut Strips,
+    out: &mut [u8],
+    ahead: &mut Ahead,
+) {
     let (format, layout) = const { (Format::ALL[F], Layout::of(Format::ALL[F])) };
     for (lane, strip) in strips[..S::LANES].iter_mut().enumerate() {
+        ahead.step();
         format.unpack(rows.row(lane, format), strip);
     }
-    let (spans, span_bytes) = (rows.columns / SPAN, S::LANES * layout.span_bytes());
-    let (codes, out) = out.split_at_mut(spans * span_bytes);
-    let planes = Planes { quads: QUADS_PER_SPAN, bits: layout.scheme.bits as usize };
+    let (spans, panel, block_rows) = (rows.columns / SPAN, rows.panel, PANELS * S::LANES);
+    let span_bytes = block_rows * layout.span_bytes();
+    let (head, rest) = out.split_at_mut(block_rows * layout.scale_bytes(spans));
+    let (multipliers, codes) = rest.split_at_mut(block_rows * layout.multiplier_bytes());
+    let planes = Planes { quads: QUADS_PER_SPAN, bits: layout.scheme.bits as usize, panel };
     for (index, out) in codes.chunks_mut(2 * span_bytes).enumerate() {
         let mut quads = [s.splat_int(0); 2 * QUADS_PER_SPAN];
         gather(s, strips, offset_of!(Strip, codes) + index * 2 * SPAN, &mut quads);
@@ -110,7 +132,6 @@ fn integers<S: Simd, const F: usize>(s: S, rows: &Rows, strips: &mut Strips, out
     let mut tail = [s.splat_int(0); TAIL_WORDS];
     gather(s, strips, Strip::LEN, &mut tail);
     let field = |offset: usize| &tail[(offset - Strip::LEN) / 4..];
-    let (multipliers, out) = out.split_at_mut(S::LANES * layout.multiplier_bytes());
     if layout.has_multipliers() {
         let (count, mut quads) = (layout.multiplier_quads(), [s.splat_int(0); 8]);
         // Moving a signed byte up by 128 and then down again never borrows from its neighbour.
@@ -121,13 +142,15 @@ fn integers<S: Simd, const F: usize>(s: S, rows: &Rows, strips: &mut Strips, out
             quads[quad] = s.add_int(s.xor(signed, s.splat_bytes(128)), down);
             quads[count + quad] = field(offset_of!(Strip, offset_multipliers))[quad];
         }
-        let planes = Planes { quads: layout.terms() * count, bits: layout.multiplier_bits };
+        let planes = Planes { quads: layout.terms() * count, bits: layout.multiplier_bits, panel };
         planes.write(s, &quads, multipliers);
     }
     let count = layout.scales(spans);
     let scales = field(offset_of!(Strip, scales))[..count].iter();
     let scales = scales.chain(field(offset_of!(Strip, offsets)));
-    for (out, &scale) in out.chunks_exact_mut(S::LANES * layout.scale_type.bytes()).zip(scales) {
+    let vector = S::LANES * layout.scale_type.bytes();
+    for (out, &scale) in head.chunks_exact_mut(PANELS * vector).zip(scales) {
+        let out = &mut out[panel * vector..];
         match layout.scale_type {
             ScaleType::F16 => s.store_f16(cast(scale), out),
             ScaleType::Bf16 => s.store_u16(s.shift_right(scale, 16), out),

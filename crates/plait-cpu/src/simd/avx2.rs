@@ -35,7 +35,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type I = __m256i;
 
     const LANES: usize = 8;
-    const REGISTERS: usize = 16;
+    const TILE_ROWS: usize = 4;
     const FUSED: bool = true;
     const SIGNED_CODES: bool = !VNNI;
     const SHORT_SUMS: bool = !VNNI;
@@ -53,6 +53,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn splat_int(value: i32) -> __m256i = _mm256_set1_epi32(value);
         fn add_int(a: __m256i, b: __m256i) -> __m256i = _mm256_add_epi32(a, b);
+        fn max_int(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epi32(a, b);
         fn and(a: __m256i, b: __m256i) -> __m256i = _mm256_and_si256(a, b);
         fn xor(a: __m256i, b: __m256i) -> __m256i = _mm256_xor_si256(a, b);
         fn shift_left(a: __m256i, bits: usize) -> __m256i =
@@ -65,6 +66,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm256_cvtps_ph::<0>(values));
         fn load_i8(bytes: &[i8]) -> __m256i =
             _mm256_cvtepi8_epi32(_mm_loadl_epi64(bytes[..8].as_ptr().cast()));
+        fn store_i8(values: __m256i, bytes: &mut [i8]) = {
+            let upper = _mm256_extracti128_si256::<1>(values);
+            let halves = _mm_packs_epi32(_mm256_castsi256_si128(values), upper);
+            _mm_storel_epi64(bytes[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves))
+        };
         fn load_u16(bytes: &[u8]) -> __m256i =
             _mm256_cvtepu16_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
         fn look_up(table: [u8; 16], bytes: __m256i) -> __m256i =

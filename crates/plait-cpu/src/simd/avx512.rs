@@ -45,7 +45,7 @@ impl Simd for Avx512 {
     type I = __m512i;
 
     const LANES: usize = 16;
-    const REGISTERS: usize = 32;
+    const TILE_ROWS: usize = 6;
     const FUSED: bool = true;
     const SIGNED_CODES: bool = false;
 
@@ -62,6 +62,7 @@ impl Simd for Avx512 {
         fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
+        fn max_int(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn shift_left(a: __m512i, bits: usize) -> __m512i =
@@ -74,6 +75,8 @@ impl Simd for Avx512 {
             _mm256_storeu_si256(bytes[..32].as_mut_ptr().cast(), _mm512_cvtps_ph::<0>(values));
         fn load_i8(bytes: &[i8]) -> __m512i =
             _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes[..16].as_ptr().cast()));
+        fn store_i8(values: __m512i, bytes: &mut [i8]) =
+            _mm_storeu_si128(bytes[..16].as_mut_ptr().cast(), _mm512_cvtepi32_epi8(values));
         fn load_u16(bytes: &[u8]) -> __m512i =
             _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
         fn look_up(table: [u8; 16], bytes: __m512i) -> __m512i =

@@ -27,7 +27,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     type I: Pod + Send + Sync;
 
     const LANES: usize;
-    const REGISTERS: usize;
+    /// The most rows whose sums fit in the registers.
+    const TILE_ROWS: usize;
     /// Whether multiplying and adding is one operation.
     const FUSED: bool;
     /// Whether [`Self::dot`] takes 8-bit codes as signed. Narrower codes are never negative.
@@ -46,6 +47,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn splat_int(self, value: i32) -> Self::I;
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn max_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: usize) -> Self::I;
@@ -55,6 +57,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn load_f16(self, bytes: &[u8]) -> Self::F;
     fn store_f16(self, values: Self::F, bytes: &mut [u8]);
     fn load_i8(self, bytes: &[i8]) -> Self::I;
+    /// Stores lanes that fit in a byte.
+    fn store_i8(self, values: Self::I, bytes: &mut [i8]);
     fn load_u16(self, bytes: &[u8]) -> Self::I;
 
     /// Replaces each byte, which is below 16, with that entry of the table.
@@ -106,6 +110,13 @@ pub trait Simd: Copy + Send + Sync + 'static {
         for (half, &lane) in bytes[..2 * Self::LANES].as_chunks_mut().0.iter_mut().zip(lanes) {
             *half = (lane as u16).to_le_bytes();
         }
+    }
+
+    /// Folds a vector's lanes into one number.
+    #[inline(always)]
+    fn reduce(self, vector: Self::I, combine: impl Fn(i32, i32) -> i32) -> i32 {
+        let lanes: &[i32] = bytemuck::cast_slice(std::slice::from_ref(&vector));
+        lanes[1..].iter().fold(lanes[0], |all, &lane| combine(all, lane))
     }
 
     /// A vector with `byte` in every byte.

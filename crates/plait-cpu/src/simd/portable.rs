@@ -37,7 +37,7 @@ impl Simd for Portable {
     type I = Ints;
 
     const LANES: usize = 4;
-    const REGISTERS: usize = 8;
+    const TILE_ROWS: usize = 1;
     const FUSED: bool = false;
     const SIGNED_CODES: bool = true;
 
@@ -53,6 +53,7 @@ impl Simd for Portable {
         fn to_float(a: Ints) -> Floats = |i| a[i] as f32;
         fn splat_int(value: i32) -> Ints = |_| value;
         fn add_int(a: Ints, b: Ints) -> Ints = |i| a[i].wrapping_add(b[i]);
+        fn max_int(a: Ints, b: Ints) -> Ints = |i| a[i].max(b[i]);
         fn and(a: Ints, b: Ints) -> Ints = |i| a[i] & b[i];
         fn xor(a: Ints, b: Ints) -> Ints = |i| a[i] ^ b[i];
         fn shift_left(a: Ints, bits: usize) -> Ints = |i| a[i] << bits;
@@ -66,6 +67,11 @@ impl Simd for Portable {
             |i| sums[i] + dot_of::<i8, 4>(cast(codes[i]), cast(inputs[i]));
         fn dot_halves(sums: Ints, a: Ints, b: Ints) -> Ints =
             |i| sums[i] + dot_of::<i16, 2>(cast(a[i]), cast(b[i]));
+    }
+
+    #[inline(always)]
+    fn store_i8(self, values: Ints, bytes: &mut [i8]) {
+        bytes[..4].copy_from_slice(&values.map(|value| value as i8));
     }
 
     fn store_f16(self, values: Floats, bytes: &mut [u8]) {

@@ -83,6 +83,7 @@ impl Matrix {
     }
 
     /// The number of outputs.
+    #[inline]
     pub fn rows(&self) -> usize {
         self.rows.len()
     }
