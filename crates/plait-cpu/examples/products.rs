@@ -40,11 +40,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             let tokens = vec![0; rows.parse()?];
             let (started, mut best) = (Instant::now(), f64::MAX);
             while started.elapsed().as_secs_f64() < 0.6 {
-                program.step(&mut [Span {
-                    state: &mut state,
-                    tokens: &tokens,
-                    wanted: tokens.len(),
-                }])?;
+                program.step(&mut [Span::new(&mut state, &tokens, tokens.len())])?;
                 best = best.min(program.take_times()[Stage::Projections as usize].as_secs_f64());
             }
             let weights = MATRICES * WIDTH * WIDTH;

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use plait_plan::{Block, Node, Plan, RegisterId, Span, State, StateLayout, Value};
+use plait_plan::{
+    Block, DRAFT_STEP_ROWS, LogId, Node, Plan, RegisterId, Span, State, StateLayout, Value,
+};
 
 use crate::{
     buffer::Disjoint,
@@ -14,6 +16,8 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Row {
     pub span: usize,
+    /// Its place among the span's tokens.
+    pub index: usize,
     pub position: usize,
     pub token: u32,
     pub wanted: bool,
@@ -43,12 +47,55 @@ pub struct Frame<'a> {
     pub values: Disjoint<'a, f32>,
     /// Those of the memory that holds the blocks of `spans`, borrowed mutably for the step.
     pub arenas: &'a [Arena],
+    pub shape: Shape,
+    pub drafted: &'a Drafted,
+    /// Holds the entries that draft rows append, where [`Self::drafted`] says.
+    pub draft_entries: Disjoint<'a, u8>,
+    /// Whether an accepted draft is being written to its state, with no use for outputs.
+    pub replaying: bool,
 }
 
-/// Where the first `rows` rows of a shared value are, among all values.
-pub fn extent(place: Place, width: usize, rows: usize, max_rows: usize) -> Range<usize> {
-    let Place::Shared(columns) = place else { panic!("a local value has only one row") };
-    columns * max_rows..columns * max_rows + rows * width
+/// Per log, where the first draft row's entry starts; then the size of them all.
+pub struct Drafted(Vec<usize>);
+
+impl Drafted {
+    pub fn new(plan: &Plan, layout: &StateLayout) -> Self {
+        let mut starts = vec![0];
+        for (log, format) in (0..plan.logs().len()).map(|id| layout.log(LogId(id))) {
+            starts.push(starts[starts.len() - 1] + DRAFT_STEP_ROWS * format.entry_bytes(log.width));
+        }
+        Self(starts)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0[self.0.len() - 1]
+    }
+
+    fn entry(&self, log: LogId, slot: usize) -> Range<usize> {
+        let (start, bytes) = (self.0[log.0], (self.0[log.0 + 1] - self.0[log.0]) / DRAFT_STEP_ROWS);
+        start + slot * bytes..start + (slot + 1) * bytes
+    }
+}
+
+/// Which rows of the shared values are meant.
+#[derive(Clone, Copy, Default)]
+pub struct Shape {
+    /// The rows that each value has room for: those that the step began with.
+    pub room: usize,
+    pub first: usize,
+    pub rows: usize,
+}
+
+impl Shape {
+    /// Where those rows of a value are, among all values.
+    #[inline]
+    pub fn extent(self, plan: &Plan, schedule: &Schedule, value: Value) -> Range<usize> {
+        let Place::Shared(columns) = schedule.places[value.0] else {
+            panic!("a local value has one row")
+        };
+        let start = columns * self.room + self.first * plan.width(value);
+        start..start + self.rows * plan.width(value)
+    }
 }
 
 impl<'a> Frame<'a> {
@@ -58,8 +105,7 @@ impl<'a> Frame<'a> {
 
     #[inline]
     pub fn extent(&self, value: Value) -> Range<usize> {
-        let (place, width) = (self.schedule.places[value.0], self.plan.width(value));
-        extent(place, width, self.rows.len(), self.layout.settings().max_rows)
+        self.shape.extent(self.plan, self.schedule, value)
     }
 
     /// All rows of a value that an earlier job wrote.
@@ -88,6 +134,64 @@ impl<'a> Frame<'a> {
         self.spans[self.rows[row].span].state
     }
 
+    /// Whether a row's token comes right after the previous row's.
+    pub fn follows_previous(&self, row: usize) -> bool {
+        let Row { span, index, .. } = self.rows[row];
+        row > 0
+            && self.rows[row - 1].span == span
+            && self.spans[span].parent(index) == Some(self.rows[row - 1].index)
+    }
+
+    /// The index of the token `back` positions before a row's, within the same span.
+    #[inline]
+    pub fn ancestor(&self, row: usize, back: usize) -> usize {
+        let Row { span, index, .. } = self.rows[row];
+        match self.spans[span].parents {
+            None => index - back,
+            Some(_) => self.spans[span].lineage(index).nth(back).expect("a token of the span"),
+        }
+    }
+
+    /// Where a log's entry is kept, if a token of a row's draft wrote it.
+    #[inline(always)]
+    fn draft_entry(&self, row: usize, log: LogId, entry: usize) -> Option<Range<usize>> {
+        let Row { span, position, .. } = self.rows[row];
+        self.spans[span].parents?;
+        let writer = (entry + 1) * self.layout.log(log).0.stride - 1;
+        let before: usize = self.spans[..span].iter().map(|span| span.tokens.len()).sum();
+        let slot = || before + self.ancestor(row, position - writer);
+        (writer >= self.state(row).position()).then(|| self.drafted.entry(log, slot()))
+    }
+
+    /// An entry of a log, as a row sees it.
+    ///
+    /// # Safety
+    /// The job must not append.
+    #[inline(always)]
+    pub unsafe fn entry(&self, row: usize, log: LogId, entry: usize) -> &'a [u8] {
+        // SAFETY: nothing else writes to entries.
+        unsafe {
+            match self.draft_entry(row, log, entry) {
+                Some(bytes) => self.draft_entries.part(bytes),
+                None => self.block(self.state(row).entry(log, entry)),
+            }
+        }
+    }
+
+    /// The entry of a log that a row writes.
+    ///
+    /// # Safety
+    /// The job must not read logs, and the caller must have the row to itself.
+    pub unsafe fn entry_mut(&self, row: usize, log: LogId, entry: usize) -> &'a mut [u8] {
+        // SAFETY: a draft row has its own slot, and another row's state has claimed the entry.
+        unsafe {
+            match self.draft_entry(row, log, entry) {
+                Some(bytes) => self.draft_entries.part_mut(bytes),
+                None => self.block_mut(self.state(row).entry(log, entry)),
+            }
+        }
+    }
+
     /// The rows of one span.
     pub fn rows_of(&self, span: usize) -> Range<usize> {
         self.rows.partition_point(|row| row.span < span)
@@ -110,7 +214,7 @@ impl<'a> Frame<'a> {
     /// As for [`Self::block`], and nothing else may read it either.
     #[inline(always)]
     pub unsafe fn block_mut(&self, block: Block) -> &'a mut [u8] {
-        let Block { arena, offset, bytes } = block;
+        let Block { arena, offset, bytes, .. } = block;
         // SAFETY: the memory handed the block out, so it lies within this arena.
         unsafe { std::slice::from_raw_parts_mut(self.arenas[arena].0.add(offset), bytes) }
     }
@@ -119,7 +223,7 @@ impl<'a> Frame<'a> {
     pub fn register(&self, span: usize, register: RegisterId, elements: Range<usize>) -> Block {
         let (all, register) = (self.spans[span].state.registers(), self.layout.register(register));
         assert!(elements.end <= register.len());
-        let offset = all.offset + (register.start + elements.start) * size_of::<f32>();
-        Block { offset, bytes: elements.len() * size_of::<f32>(), ..all }
+        let bytes = |element: usize| (register.start + element) * size_of::<f32>();
+        all.part(bytes(elements.start)..bytes(elements.end))
     }
 }

@@ -20,6 +20,10 @@ use plait_plan::{Error, Result};
 const SPIN: Duration = Duration::from_millis(2);
 const SPINS_PER_YIELD: u32 = 256;
 
+/// The address of the board that had the latest job. Other pools' workers park at once, so that
+/// two models can take turns on the same cores.
+static LATEST: AtomicUsize = AtomicUsize::new(0);
+
 struct Job<'a, W> {
     tasks: usize,
     run: &'a (dyn Fn(usize, &mut W) + Sync),
@@ -78,6 +82,7 @@ impl<W: Send + 'static> Pool<W> {
             cursor.0.store(board.first_task(thread, tasks), Relaxed);
         }
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        LATEST.store(std::ptr::from_ref(board).addr(), Relaxed);
         board.epoch.0.fetch_add(1, SeqCst);
         self.workers.iter().for_each(|worker| worker.thread().unpark());
         board.work(&job, 0, &mut self.workspace);
@@ -130,7 +135,9 @@ impl Board {
                 (epoch != done && epoch % 2 == 1) || self.closing.load(Relaxed)
             };
             spin_until(called, || {
-                if idle_since.elapsed() > SPIN {
+                if idle_since.elapsed() > SPIN
+                    || LATEST.load(Relaxed) != std::ptr::from_ref(self).addr()
+                {
                     thread::park();
                 }
             });

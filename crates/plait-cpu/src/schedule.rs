@@ -43,12 +43,16 @@ pub struct Schedule {
     pub narrow_from: usize,
     /// The values that earlier nodes leave for it and those after it.
     pub carried: Vec<Value>,
+    /// The values that accepting a draft reads.
+    pub replayed: Vec<Value>,
 }
 
 fn kind(op: &Op) -> Kind {
     match op {
         Op::Linear { .. } => Kind::Products,
-        Op::DeltaRule(_) | Op::Attention(_) | Op::Experts(_) => Kind::Alone,
+        Op::DeltaRule(_) | Op::Wkv(_) | Op::Select(_) | Op::Attention(_) | Op::Experts(_) => {
+            Kind::Alone
+        }
         _ => Kind::RowWise,
     }
 }
@@ -60,6 +64,9 @@ fn looks_back(op: &Op) -> bool {
 
 fn group(plan: &Plan, narrow_from: usize) -> Vec<Job> {
     let mut jobs: Vec<Job> = Vec::new();
+    let has = |job: &Job, test: fn(&Op) -> bool| {
+        plan.nodes()[job.nodes.clone()].iter().any(|node| test(&node.op))
+    };
     for (index, node) in plan.nodes().iter().enumerate() {
         let kind = kind(&node.op);
         let joins = |job: &&mut Job| {
@@ -69,6 +76,9 @@ fn group(plan: &Plan, narrow_from: usize) -> Vec<Job> {
                     (a, &first.inputs, first.stage) == (b, &node.inputs, node.stage)
                 }
                 (_, op) if looks_back(op) => node.inputs[0].0 < job.nodes.start,
+                // One thread's rows must not read a log while another's add to it.
+                (_, Op::Pool(_)) => !has(job, |op| matches!(op, Op::Append(_))),
+                (_, Op::Append(_)) => !has(job, |op| matches!(op, Op::Pool(_))),
                 _ => kind == Kind::RowWise,
             };
             job.kind == kind && index != narrow_from && fits
@@ -94,13 +104,18 @@ fn first_fit(taken: &[(Range<usize>, usize)], width: usize) -> (usize, usize) {
 }
 
 impl Schedule {
-    pub fn new(plan: &Plan) -> Self {
+    /// With `drafts`, the inputs of the nodes that write state outlast the step, to be replayed.
+    pub fn new(plan: &Plan, drafts: bool) -> Self {
         let (nodes, narrow_from) = (plan.nodes(), plan.stateful_prefix());
         let mut last_read: Vec<usize> = (0..nodes.len()).collect();
         for (index, node) in nodes.iter().enumerate() {
             node.inputs.iter().for_each(|input| last_read[input.0] = index);
         }
-        plan.outputs().iter().for_each(|output| last_read[output.0] = usize::MAX);
+        let replayed = nodes.iter().filter(|node| drafts && node.op.writes_state());
+        let mut replayed: Vec<Value> = replayed.flat_map(|node| node.inputs.clone()).collect();
+        replayed.sort_unstable();
+        replayed.dedup();
+        plan.outputs().iter().chain(&replayed).for_each(|value| last_read[value.0] = usize::MAX);
 
         let jobs = group(plan, narrow_from);
         let (mut places, mut shared_width, mut local_width) = (Vec::new(), 0, 0);
@@ -125,6 +140,6 @@ impl Schedule {
         }
         let carried = (0..narrow_from).filter(|&value| last_read[value] >= narrow_from);
         let carried = carried.map(Value).collect();
-        Self { jobs, places, shared_width, local_width, narrow_from, carried }
+        Self { jobs, places, shared_width, local_width, narrow_from, carried, replayed }
     }
 }

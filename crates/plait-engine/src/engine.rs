@@ -75,7 +75,7 @@ impl Engine {
             Some(state) => state,
             empty => empty.insert(self.program.new_state()?),
         };
-        self.program.step(&mut [Span { state, tokens, wanted }])?;
+        self.program.step(&mut [Span::new(state, tokens, wanted)])?;
         sequence.tokens.extend(tokens);
         let rows = self.program.output(0);
         if !logits::all_finite(rows) {

@@ -12,6 +12,16 @@ pub enum Error {
     StepTooLarge { rows: usize, limit: usize },
     #[error("a span of {tokens} tokens cannot give {wanted} rows of output")]
     BadSpan { tokens: usize, wanted: usize },
+    #[error("token {token} of a draft names {parent} as its parent, which does not precede it")]
+    BadParent { token: usize, parent: usize },
+    #[error("a draft of {tokens} tokens has {parents} parents, but each after the first needs one")]
+    BadDraft { tokens: usize, parents: usize },
+    #[error("the last step had no draft with a token {0} for this state")]
+    NoSuchDraft(usize),
+    #[error("a state at token {from} cannot go back to token {to}")]
+    CannotRewind { from: usize, to: usize },
+    #[error("saved state of {found} bytes does not fit where {expected} belong")]
+    BadSave { found: usize, expected: usize },
     #[error("this state belongs to another program")]
     ForeignState,
     #[error("could not get {bytes} bytes of memory: {cause}")]

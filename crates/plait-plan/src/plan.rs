@@ -39,6 +39,12 @@ impl Log {
         self.window.map_or(0, |window| end.saturating_sub(window))..end
     }
 
+    /// Of the entries that some tokens wrote, those that the next token can see.
+    pub fn still_visible(&self, tokens: Range<usize>) -> Range<usize> {
+        let end = tokens.end / self.stride;
+        (tokens.start / self.stride).max(self.visible(tokens.end).start).min(end)..end
+    }
+
     /// The entry that the token at `position` writes, if it ends a stride.
     pub fn written_by(&self, position: usize) -> Option<usize> {
         (position + 1).is_multiple_of(self.stride).then(|| position / self.stride)

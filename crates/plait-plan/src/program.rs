@@ -1,8 +1,11 @@
 //! What a backend makes of a plan.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
-use crate::{CacheFormat, Error, Memory, Result, Stage, State, StateLayout};
+use crate::{
+    CacheFormat, DRAFT_STEP_ROWS, Error, Memory, Result, Span, Stage, State, StateLayout,
+    span::Draft,
+};
 
 /// What every backend must know to compile a plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,17 +20,6 @@ pub struct Settings {
     pub max_rows: usize,
 }
 
-/// The next tokens of one sequence.
-#[derive(Debug)]
-pub struct Span<'a> {
-    /// The sequence so far.
-    pub state: &'a mut State,
-    /// What it reads now.
-    pub tokens: &'a [u32],
-    /// How many of the last tokens need their outputs.
-    pub wanted: usize,
-}
-
 /// Time spent, indexed by [`Stage`].
 pub type StageTimes = [Duration; Stage::ALL.len()];
 
@@ -38,6 +30,10 @@ pub trait Program: Send {
 
     /// Computes a step that [`Program::step`] has checked and found pages for.
     fn compute(&mut self, spans: &[Span]) -> Result<()>;
+
+    /// Writes to `state` what a `path` of the last step's span number `span` would have, had it not
+    /// been a draft. [`Program::accept`] has checked the path and found pages for it.
+    fn replay(&mut self, state: &mut State, span: usize, path: &[usize]) -> Result<()>;
 
     /// The wanted rows of one of the plan's outputs in the last step, span after span.
     fn output(&self, index: usize) -> &[f32];
@@ -51,57 +47,52 @@ pub trait Program: Send {
         State::new(layout, memory)
     }
 
-    /// A copy of a state.
+    /// A state that is the same for now. The two share their memory until they part ways.
     fn fork(&mut self, state: &State) -> Result<State> {
         let (layout, memory) = self.storage();
-        if state.follows(layout) { state.duplicate(memory) } else { Err(Error::ForeignState) }
+        state.fork(layout, memory)
     }
 
     /// Makes a state's memory available to other sequences.
     fn release(&mut self, state: State) -> Result<()> {
         let (layout, memory) = self.storage();
-        if !state.follows(layout) {
-            return Err(Error::ForeignState);
-        }
-        state.release(memory);
-        Ok(())
+        state.release(layout, memory)
     }
 
-    /// Reads each span's tokens into its state. A step that is refused changes nothing.
+    /// Reads each span's tokens into its state, except for drafts. A step that is refused changes
+    /// nothing.
     fn step(&mut self, spans: &mut [Span]) -> Result<()> {
         let (layout, memory) = self.storage();
         layout.check(spans)?;
-        for span in spans.iter_mut() {
+        let step = layout.steps.fetch_add(1, Ordering::Relaxed) + 1;
+        for span in spans.iter_mut().filter(|span| span.parents.is_none()) {
             span.state.reserve(span.tokens.len(), layout, memory)?;
         }
         self.compute(spans)?;
         let (layout, memory) = self.storage();
-        spans.iter_mut().for_each(|span| span.state.advance(span.tokens.len(), layout, memory));
-        Ok(())
-    }
-}
-
-impl StateLayout {
-    /// Whether a step fits this layout and its settings.
-    pub fn check(&self, spans: &[Span]) -> Result<()> {
-        let Settings { context, max_rows, .. } = *self.settings();
-        let vocabulary = self.vocabulary();
-        for &Span { ref state, tokens, wanted } in spans {
-            let needed = state.position() + tokens.len();
-            if !state.follows(self) {
-                return Err(Error::ForeignState);
-            } else if needed > context {
-                return Err(Error::ContextFull { needed, context });
-            } else if tokens.is_empty() || wanted > tokens.len() {
-                return Err(Error::BadSpan { tokens: tokens.len(), wanted });
-            } else if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary)
-            {
-                return Err(Error::UnknownToken { token, vocabulary });
+        for (index, span) in spans.iter_mut().enumerate() {
+            match span.parents {
+                Some(parents) => span.state.draft = Some(Draft::new(step, index, parents)),
+                None => span.state.advance(span.tokens.len(), layout, memory),
             }
         }
-        match spans.iter().map(|span| span.tokens.len()).sum() {
-            rows if rows > max_rows => Err(Error::StepTooLarge { rows, limit: max_rows }),
-            _ => Ok(()),
-        }
+        Ok(())
+    }
+
+    /// Reads into `state` the tokens of its draft in the last step, from the first to `last`. The
+    /// step's outputs stay readable.
+    fn accept(&mut self, state: &mut State, last: usize) -> Result<()> {
+        let (layout, memory) = self.storage();
+        state.check(layout)?;
+        let step = layout.steps.load(Ordering::Relaxed);
+        let draft = state.draft.filter(|draft| draft.step == step && last < draft.tokens);
+        let draft = draft.ok_or(Error::NoSuchDraft(last))?;
+        let mut room = [0; DRAFT_STEP_ROWS];
+        let path = draft.path_to(last, &mut room);
+        state.reserve(path.len(), layout, memory)?;
+        self.replay(state, draft.span, path)?;
+        let (layout, memory) = self.storage();
+        state.advance(path.len(), layout, memory);
+        Ok(())
     }
 }

@@ -75,7 +75,9 @@ impl Select {
         let order = |a: &f32, b: &f32| (b + 0.0).total_cmp(&(a + 0.0));
         let count = self.count.min(scores.len());
         selection.fill(-1.0);
-        if count > 0 {
+        if count == scores.len() {
+            (0..count).for_each(|entry| selection[entry] = entry as f32);
+        } else if count > 0 {
             scratch.copy_from_slice(scores);
             let (better, &mut last, _) = scratch.select_nth_unstable_by(count - 1, order);
             let mut ties = 0..count - better.iter().filter(|x| order(x, &last).is_lt()).count();

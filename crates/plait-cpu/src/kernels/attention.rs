@@ -12,7 +12,7 @@ use plait_plan::{Attention, LogId, Source, Visible};
 
 use super::{
     elementwise::map,
-    tiles::{TILE, Tile},
+    tiles::{TILE, Tile, cut},
 };
 use crate::{
     buffer::{Buffer, Disjoint, nth},
@@ -55,7 +55,7 @@ struct Job<'a> {
     padded: usize,
 }
 
-/// Neighbouring rows of one span, and the key head that their queries read.
+/// Rows that follow one another, and the key head that their queries read.
 struct Group {
     rows: Range<usize>,
     kv_head: usize,
@@ -74,9 +74,11 @@ pub fn run<S: Simd>(
     let selects = op.sources.iter().any(|source| source.visible != Visible::All);
     let rows_per_task = if selects { 1 } else { QUERIES_PER_TASK.div_ceil(sharing) };
     let (starts, mut count) = (scratch.groups.take::<usize>(frame.rows.len() + 1), 0);
-    for row in (0..frame.spans.len()).flat_map(|span| frame.rows_of(span).step_by(rows_per_task)) {
-        starts[count] = row;
-        count += 1;
+    for row in 0..frame.rows.len() {
+        if count == 0 || !frame.follows_previous(row) || row - starts[count - 1] == rows_per_task {
+            starts[count] = row;
+            count += 1;
+        }
     }
     starts[count] = frame.rows.len();
     let groups = count * op.kv_heads;
@@ -123,12 +125,6 @@ pub fn run<S: Simd>(
         }
         job.finish(&group, &merged);
     });
-}
-
-/// The pieces that `range` falls into, when cut at every multiple of `size`.
-fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let pieces = if range.is_empty() { 0..0 } else { range.start / size..range.end.div_ceil(size) };
-    pieces.map(move |piece| range.start.max(piece * size)..range.end.min((piece + 1) * size))
 }
 
 impl<'a> Job<'a> {
@@ -199,24 +195,26 @@ impl<'a> Job<'a> {
         })
     }
 
-    fn tile(&self, group: &Group, source: &Source, id: LogId, numbers: &Range<usize>) -> Tile<'a> {
-        let (state, (log, format)) =
-            (self.frame.state(group.rows.start), self.frame.layout.log(id));
-        let selected = match source.visible {
-            Visible::All => None,
-            Visible::Selected(run) => Some((self.selection(group.rows.start), run)),
-        };
-        let base = numbers.start / TILE * TILE;
-        let entries = std::array::from_fn(|slot| {
-            let number = (base + slot).clamp(numbers.start, numbers.end - 1);
-            let index = selected
-                .map_or(number, |(runs, run)| runs[number / run] as usize * run + number % run);
-            // SAFETY: attention writes to no log.
-            unsafe { self.frame.block(state.entry(id, index)) }
-        });
-        let (slots, entry_width) = (numbers.start - base..numbers.end - base, log.width);
-        let columns = nth(group.kv_head, log.width / self.op.kv_heads);
-        Tile { entries, slots, format, entry_width, columns }
+    /// The first `width` columns of the group's head, or all of them, in some entries of a log.
+    fn tile(
+        &self,
+        group: &Group,
+        source: &Source,
+        (id, width): (LogId, Option<usize>),
+        numbers: Range<usize>,
+    ) -> Tile<'a> {
+        // The other rows are the last one's ancestors, so it sees all that they do.
+        let row = group.rows.end - 1;
+        let head = nth(group.kv_head, self.frame.layout.log(id).0.width / self.op.kv_heads);
+        let columns = head.start..width.map_or(head.end, |width| head.start + width);
+        match source.visible {
+            Visible::All => Tile::new(self.frame, (row, id), numbers, columns, |number| number),
+            Visible::Selected(run) => {
+                let runs = self.selection(row);
+                let entry = |number: usize| runs[number / run] as usize * run + number % run;
+                Tile::new(self.frame, (row, id), numbers, columns, entry)
+            }
+        }
     }
 
     /// Computes the softmaxes of one partition.
@@ -239,18 +237,16 @@ impl<'a> Job<'a> {
         let kept = kept.take::<f32>(scores.len());
         softmaxes.clear();
 
-        let mut tiles = cut(numbers, TILE)
-            .map(|numbers| (self.tile(group, source, source.keys, &numbers), numbers));
+        let mut tiles = cut(numbers, TILE).map(|numbers| {
+            (self.tile(group, source, (source.keys, None), numbers.clone()), numbers)
+        });
         let mut next = tiles.next();
         while let Some((keys, numbers)) = next {
             next = tiles.next();
-            let mut values = self.tile(group, source, source.values, &numbers);
-            values.columns.end = values.columns.start + self.op.value_width;
             let base = numbers.start / TILE * TILE;
-            s.vectorize(
-                #[inline(always)]
-                || keys.score(s, queries, &values, columns, scores),
-            );
+            let values =
+                self.tile(group, source, (source.values, Some(self.op.value_width)), numbers);
+            keys.score(s, queries, &values, columns, scores);
             s.vectorize(
                 #[inline(always)]
                 || {

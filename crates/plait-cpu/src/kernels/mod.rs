@@ -1,11 +1,12 @@
 //! One module for each kind of job.
 
 pub mod attention;
-pub mod delta_rule;
 mod elementwise;
 pub mod experts;
 pub mod products;
+pub mod recurrence;
 pub mod row_wise;
+pub mod sparse;
 mod tiles;
 
 /// Below about this many elements, one thread is done before another could have joined it.

@@ -2,19 +2,21 @@
 
 use plait_plan::{Op, RegisterId, Value};
 
-use super::{elementwise as each, row_tasks};
+use super::{elementwise as each, row_tasks, sparse};
 use crate::{
     buffer::nth,
     frame::{Frame, Row},
     schedule::Place,
-    simd::Simd,
+    simd::{Simd, math::sum_of},
     workspace::{Workers, Workspace},
 };
 
 pub fn run<S: Simd>(s: S, frame: &Frame, workers: &mut Workers<S>) {
     let elements = frame.job.clone().map(|node| frame.node(node).width).sum();
     let (tasks, rows) = row_tasks(frame.rows.len(), elements);
-    workers.run(tasks, &|task, workspace| {
+    // Of an accepted draft's convolution, only the history is needed.
+    let is_needed = !frame.replaying || matches!(frame.node(frame.job.start).op, Op::Append(_));
+    workers.run(if is_needed { tasks } else { 0 }, &|task, workspace| {
         for row in rows(task) {
             for node in frame.job.clone() {
                 s.vectorize(
@@ -33,7 +35,8 @@ pub fn run<S: Simd>(s: S, frame: &Frame, workers: &mut Workers<S>) {
 
 #[inline(always)]
 fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut Workspace<S>) {
-    let (node, Row { span, position, token, .. }) = (frame.node(index), frame.rows[row]);
+    let (node, Row { span, index: in_span, position, token, .. }) =
+        (frame.node(index), frame.rows[row]);
     let [local, spare, ..] = &mut workspace.buffers;
     let local = local.take::<f32>(frame.schedule.local_width);
     // A job's local values lie in the order that they are written.
@@ -96,7 +99,10 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
             let history: &[f32] = bytemuck::cast_slice(unsafe { frame.block(history) });
             let (kept, in_step) = (history.len() / width, position - frame.state(row).position());
             let tap = |tap: usize| match kept - tap {
-                back if back <= in_step => (&taps[nth(tap, width)], &x[nth(row - back, width)]),
+                back if back <= in_step => (
+                    &taps[nth(tap, width)],
+                    &x[nth(row - in_span + frame.ancestor(row, back), width)],
+                ),
                 _ => (&taps[nth(tap, width)], &history[nth(tap + in_step, width)]),
             };
             match kept {
@@ -112,17 +118,33 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
         Op::Append(id) => {
             let (log, format) = frame.layout.log(*id);
             if let Some(entry) = log.written_by(position) {
-                // SAFETY: only this token writes this entry, and no row-wise job reads a log.
-                format.encode(input(0), unsafe {
-                    frame.block_mut(frame.state(row).entry(*id, entry))
-                });
+                // SAFETY: this task alone has this row, and a job that appends has no pool.
+                format.encode(input(0), unsafe { frame.entry_mut(row, *id, entry) });
             }
         }
         Op::Route(route) => route.apply(token, input(0), spare.take(input(0).len()), out),
-        Op::Sum(_) | Op::Mix(_) | Op::Sinkhorn(_) | Op::Wkv(_) | Op::Pool(_) | Op::Select(_) => {
-            unreachable!("refused when the plan was compiled")
+        Op::Sum(part) => {
+            for (out, x) in out.iter_mut().zip(input(0).chunks_exact(*part)) {
+                *out = sum_of(x, |x| x);
+            }
         }
-        Op::Linear { .. } | Op::DeltaRule(_) | Op::Attention(_) | Op::Experts(_) => {
+        Op::Mix(part) => {
+            out.fill(0.0);
+            let parts = node.inputs[1..].iter().flat_map(|&value| read(value).chunks_exact(*part));
+            for (x, weights) in parts.zip(input(0).chunks_exact(node.width / part)) {
+                for (out, &weight) in out.chunks_exact_mut(*part).zip(weights) {
+                    each::add_scaled::<S>(weight, x, out);
+                }
+            }
+        }
+        Op::Sinkhorn(sinkhorn) => sinkhorn.apply(input(0), out),
+        Op::Pool(pool) => sparse::pool::<S>(frame, pool, row, spare, out),
+        Op::Linear { .. }
+        | Op::DeltaRule(_)
+        | Op::Wkv(_)
+        | Op::Select(_)
+        | Op::Attention(_)
+        | Op::Experts(_) => {
             unreachable!("not scheduled row by row")
         }
     }
@@ -130,7 +152,7 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
 
 /// Moves each span's last inputs into a convolution's history.
 fn remember(frame: &Frame, history: RegisterId, x: &[f32], width: usize) {
-    for span in 0..frame.spans.len() {
+    for span in (0..frame.spans.len()).filter(|&span| frame.spans[span].parents.is_none()) {
         let (rows, kept) = (frame.rows_of(span), frame.layout.register(history).len());
         // SAFETY: no other thread is running.
         let history = unsafe { frame.block_mut(frame.register(span, history, 0..kept)) };

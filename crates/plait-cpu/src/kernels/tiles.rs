@@ -6,10 +6,11 @@
 use std::ops::Range;
 
 use bytemuck::cast;
-use plait_plan::CacheFormat;
+use plait_plan::{CacheFormat, LogId};
 
 use crate::{
     buffer::{Buffer, nth},
+    frame::Frame,
     matmul::{PANELS, Pair, block_rows, float::add_column, for_each_tile},
     simd::{CACHE_LINE, MAX_LANES, Simd, prefetch},
 };
@@ -20,14 +21,39 @@ pub const TILE: usize = 64;
 /// One head's columns in up to a tile of entries.
 pub struct Tile<'a> {
     /// By their logical slot. Unused slots repeat a used one.
-    pub entries: [&'a [u8]; TILE],
-    pub slots: Range<usize>,
-    pub format: CacheFormat,
-    pub entry_width: usize,
-    pub columns: Range<usize>,
+    entries: [&'a [u8]; TILE],
+    slots: Range<usize>,
+    format: CacheFormat,
+    entry_width: usize,
+    columns: Range<usize>,
 }
 
-impl Tile<'_> {
+/// The pieces that `range` falls into, when cut at every multiple of `size`.
+pub fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let pieces = if range.is_empty() { 0..0 } else { range.start / size..range.end.div_ceil(size) };
+    pieces.map(move |piece| range.start.max(piece * size)..range.end.min((piece + 1) * size))
+}
+
+impl<'a> Tile<'a> {
+    /// A log's entries as a row sees them: `entry` gives the index of each of some `numbers`, which
+    /// lie in one tile. The job must not be one that appends.
+    pub fn new(
+        frame: &Frame<'a>,
+        (row, id): (usize, LogId),
+        numbers: Range<usize>,
+        columns: Range<usize>,
+        entry: impl Fn(usize) -> usize,
+    ) -> Self {
+        let (base, (log, format)) = (numbers.start / TILE * TILE, frame.layout.log(id));
+        let entries = std::array::from_fn(|slot| {
+            let number = (base + slot).clamp(numbers.start, numbers.end - 1);
+            // SAFETY: only row-wise jobs append, and they make no tiles.
+            unsafe { frame.entry(row, id, entry(number)) }
+        });
+        let slots = numbers.start - base..numbers.end - base;
+        Self { entries, slots, format, entry_width: log.width, columns }
+    }
+
     /// A vector of one entry, starting `offset` into the head and padded with zeros.
     #[inline(always)]
     fn load<S: Simd>(&self, s: S, slot: usize, offset: usize) -> S::F {
@@ -67,8 +93,22 @@ impl Tile<'_> {
 
     /// Writes each query's dot product with each entry. Meanwhile it fetches the tile that is read
     /// `next`.
-    #[inline(always)]
     pub fn score<S: Simd>(
+        &self,
+        s: S,
+        queries: &[f32],
+        next: &Tile,
+        buffer: &mut Buffer,
+        scores: &mut [[f32; TILE]],
+    ) {
+        s.vectorize(
+            #[inline(always)]
+            || self.score_inline(s, queries, next, buffer, scores),
+        );
+    }
+
+    #[inline(always)]
+    fn score_inline<S: Simd>(
         &self,
         s: S,
         queries: &[f32],

@@ -81,7 +81,7 @@ fn last_rows(case: &Case, program: &mut dyn Program) -> Vec<f32> {
     for tokens in prompt.chunks(case.settings.max_rows).chain([last]) {
         let is_end = state.position() + tokens.len() >= prompt.len();
         let wanted = if is_end { tokens.len().min(3) } else { 0 };
-        program.step(&mut [Span { state: &mut state, tokens, wanted }]).unwrap();
+        program.step(&mut [Span::new(&mut state, tokens, wanted)]).unwrap();
         rows.extend(program.output(0));
     }
     rows
@@ -121,9 +121,9 @@ fn a_step_past_the_context_is_refused_and_changes_nothing() {
     let mut program = case.compile(Instructions::best(), 2);
     let expected = case.run(&mut *program, &[70], false).remove(0);
     let (mut state, tokens) = (program.new_state().unwrap(), Vec::from_iter(0..70));
-    program.step(&mut [Span { state: &mut state, tokens: &tokens[..60], wanted: 0 }]).unwrap();
-    let refused = program.step(&mut [Span { state: &mut state, tokens: &tokens[..11], wanted: 1 }]);
+    program.step(&mut [Span::new(&mut state, &tokens[..60], 0)]).unwrap();
+    let refused = program.step(&mut [Span::new(&mut state, &tokens[..11], 1)]);
     assert!(matches!(refused, Err(Error::ContextFull { needed: 71, context: 70 })));
-    program.step(&mut [Span { state: &mut state, tokens: &tokens[60..], wanted: 10 }]).unwrap();
+    program.step(&mut [Span::new(&mut state, &tokens[60..], 10)]).unwrap();
     assert_eq!(bits(&[program.output(0).to_vec()]), bits(&[expected[60 * 32..].to_vec()]));
 }

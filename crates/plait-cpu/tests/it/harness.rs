@@ -63,10 +63,10 @@ impl Case {
         for &chunk in chunks.iter().cycle() {
             let rest = &tokens[state.position()..];
             let Some(ours) = rest.chunks(chunk).next() else { break };
-            let mut spans = vec![Span { state: &mut state, tokens: ours, wanted: ours.len() }];
+            let mut spans = vec![Span::new(&mut state, ours, ours.len())];
             if crowded {
                 let theirs = &tokens[tokens.len() - ours.len().min(3)..];
-                spans.insert(0, Span { state: &mut other, tokens: theirs, wanted: 0 });
+                spans.insert(0, Span::new(&mut other, theirs, 0));
             }
             program.step(&mut spans).unwrap();
             outputs.iter_mut().enumerate().for_each(|(i, all)| all.extend(program.output(i)));

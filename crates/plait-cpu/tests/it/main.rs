@@ -1,6 +1,7 @@
 //! Every kernel, on every instruction set that the processor has, against the interpreter.
 
 mod attention;
+mod drafts;
 mod harness;
 mod products;
 mod recurrences;

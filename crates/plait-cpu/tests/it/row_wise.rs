@@ -1,4 +1,4 @@
-use plait_plan::{Activation::*, Gating, Norm, NormKind, Op, Pairing, Rope};
+use plait_plan::{Activation::*, Gating, Norm, NormKind, Op, Pairing, Rope, Sinkhorn};
 use rand::RngExt;
 
 use crate::harness::Case;
@@ -37,6 +37,11 @@ fn operations_agree_at_odd_widths() {
         for pairing in [Pairing::Adjacent, Pairing::Apart(5)] {
             case.output(Op::Rope(Rope { head, start: 2, pairing }), &[a, angles]);
         }
+        case.output(Op::Sum(head), &[a]);
+        let logits = case.input(4 * heads * heads, -2.0, 2.0);
+        let weights = case
+            .push(Op::Sinkhorn(Sinkhorn { size: 2 * heads, rounds: 3, epsilon: 1e-6 }), &[logits]);
+        case.output(Op::Mix(head), &[weights, a, b]);
         case.check("row-wise", 1e-11);
     }
 }

@@ -75,9 +75,9 @@ fn batch_neighbours_change_no_bit() {
         let mut crowded = Vec::new();
         for (tokens, others) in ours.chunks(9).zip(theirs.chunks(11)) {
             let mut spans = [
-                Span { state: &mut before, tokens: others, wanted: 0 },
-                Span { state: &mut state, tokens, wanted: tokens.len() },
-                Span { state: &mut after, tokens: &others[..1], wanted: 1 },
+                Span::new(&mut before, others, 0),
+                Span::new(&mut state, tokens, tokens.len()),
+                Span::new(&mut after, &others[..1], 1),
             ];
             program.step(&mut spans).unwrap();
             crowded.extend(bits(&program.output(0)[..tokens.len() * model.vocabulary()]));

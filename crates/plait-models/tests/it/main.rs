@@ -44,7 +44,7 @@ fn logits(plan: &Plan, cache: CacheFormat, tokens: &[u32], chunk: usize) -> Vec<
     let mut program = Interpreter::new(plan, &settings(cache, tokens.len(), chunk));
     let mut state = program.new_state().unwrap();
     let read = |tokens: &[u32]| {
-        program.step(&mut [Span { state: &mut state, tokens, wanted: tokens.len() }]).unwrap();
+        program.step(&mut [Span::new(&mut state, tokens, tokens.len())]).unwrap();
         program.output(0).to_vec()
     };
     tokens.chunks(chunk).flat_map(read).collect()

@@ -15,8 +15,8 @@ fn chunks_neighbours_and_unwanted_rows_change_no_bit() {
         let count = tokens.len();
         let mut program = Interpreter::new(&plan, &settings(CacheFormat::Q8, count, count + 9));
         let (mut a, mut b) = (program.new_state().unwrap(), program.new_state().unwrap());
-        let short = Span { state: &mut a, tokens: &tokens[..9], wanted: 1 };
-        program.step(&mut [short, Span { state: &mut b, tokens: &tokens, wanted: 2 }]).unwrap();
+        let short = Span::new(&mut a, &tokens[..9], 1);
+        program.step(&mut [short, Span::new(&mut b, &tokens, 2)]).unwrap();
         let wanted = [rows[8], rows[count - 2], rows[count - 1]].concat();
         assert_eq!(program.output(0), wanted, "{}", path.display());
     }

@@ -33,7 +33,7 @@ fn random_models_stay_finite_and_use_all_experts() {
         let tokens: Vec<u32> = (0..64).collect();
         let mut program = Interpreter::new(&plan, &settings(CacheFormat::F16, 64, 64));
         let state = &mut program.new_state().unwrap();
-        program.step(&mut [Span { state, tokens: &tokens, wanted: 64 }]).unwrap();
+        program.step(&mut [Span::new(state, &tokens, 64)]).unwrap();
         let peak = distance(program.output(0), &vec![0.0; 64 * plan.vocabulary()]);
         assert!((1.0..20.0).contains(&peak), "{}: {peak}", path.display());
         for route in routes {

@@ -10,7 +10,7 @@ use std::{mem, time::Instant};
 
 use self::sequence::Sequence;
 use crate::{
-    HostMemory, Memory, Op, Plan, Program, Result, Settings, Span, StageTimes, StateLayout,
+    HostMemory, Memory, Op, Plan, Program, Result, Settings, Span, StageTimes, State, StateLayout,
 };
 
 /// Runs a plan slowly and plainly. Activations are always exact.
@@ -20,6 +20,8 @@ pub struct Interpreter {
     layout: StateLayout,
     memory: HostMemory,
     outputs: Vec<Vec<f32>>,
+    /// The tokens of each span of the last step.
+    tokens: Vec<Vec<u32>>,
     times: StageTimes,
 }
 
@@ -31,24 +33,37 @@ impl Interpreter {
             layout: StateLayout::new(plan, settings),
             memory: HostMemory::default(),
             outputs: vec![Vec::new(); plan.outputs().len()],
+            tokens: Vec::new(),
             times: StageTimes::default(),
         }
     }
 
-    fn read_token(&mut self, span: &Span, index: usize) {
-        let wanted = index + span.wanted >= span.tokens.len();
+    /// Reads `tokens`, and adds the outputs of the last `wanted`.
+    fn read(&mut self, state: &State, tokens: &[u32], wanted: usize) {
+        for (index, &token) in tokens.iter().enumerate() {
+            self.read_token(state, state.position() + index, token, index + wanted >= tokens.len());
+        }
+    }
+
+    /// A draft token's outputs are those of its path, read by a copy of the state.
+    fn read_draft(&mut self, span: &Span, last: usize) -> Result<()> {
+        let mut path: Vec<u32> = span.lineage(last).map(|index| span.tokens[index]).collect();
+        path.reverse();
+        let mut copy = self.fork(span.state)?;
+        copy.reserve(path.len(), &self.layout, &mut self.memory)?;
+        self.read(&copy, &path, 1);
+        self.release(copy)
+    }
+
+    fn read_token(&mut self, state: &State, position: usize, token: u32, wanted: bool) {
         let count = if wanted { self.plan.nodes().len() } else { self.plan.stateful_prefix() };
-        let mut sequence = Sequence {
-            layout: &self.layout,
-            memory: &mut self.memory,
-            state: span.state,
-            position: span.state.position() + index,
-        };
+        let mut sequence =
+            Sequence { layout: &self.layout, memory: &mut self.memory, state, position };
         let mut values: Vec<Vec<f64>> = Vec::with_capacity(count);
         for node in &self.plan.nodes()[..count] {
             let start = Instant::now();
             let inputs: Vec<&[f64]> = node.inputs.iter().map(|value| &*values[value.0]).collect();
-            let row = evaluate(&node.op, &inputs, span.tokens[index], &mut sequence);
+            let row = evaluate(&node.op, &inputs, token, &mut sequence);
             assert_eq!(row.len(), node.width, "the plan checked this width");
             values.push(widen(&narrow(&row)));
             self.times[node.stage as usize] += start.elapsed();
@@ -68,9 +83,21 @@ impl Program for Interpreter {
 
     fn compute(&mut self, spans: &[Span]) -> Result<()> {
         self.outputs.iter_mut().for_each(Vec::clear);
+        self.tokens = spans.iter().map(|span| span.tokens.to_vec()).collect();
         for span in spans {
-            (0..span.tokens.len()).for_each(|index| self.read_token(span, index));
+            match span.parents {
+                None => self.read(span.state, span.tokens, span.wanted),
+                Some(_) => {
+                    (0..span.tokens.len()).try_for_each(|last| self.read_draft(span, last))?
+                }
+            }
         }
+        Ok(())
+    }
+
+    fn replay(&mut self, state: &mut State, span: usize, path: &[usize]) -> Result<()> {
+        let tokens: Vec<u32> = path.iter().map(|&index| self.tokens[span][index]).collect();
+        self.read(state, &tokens, 0);
         Ok(())
     }
 
