@@ -28,6 +28,11 @@ pub enum Error {
     NotFinite { path: PathBuf, position: usize },
     #[error("the models have different vocabularies, of {0} and {1} tokens")]
     DifferentVocabularies(usize, usize),
+    #[error(
+        "{} cannot draft for this model: their vocabularies differ, first at token {token}",
+        path.display()
+    )]
+    DraftVocabulary { path: PathBuf, token: u32 },
     #[error(transparent)]
     Weights(#[from] plait_weights::Error),
     #[error(transparent)]

@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/reply.rs")]
 //! ```
 
+pub mod draft;
 mod engine;
 mod error;
 mod host;
@@ -19,6 +20,7 @@ mod sampler;
 mod setup;
 mod work;
 
+pub use draft::Speculation;
 pub use engine::{Engine, Sequence};
 pub use error::{Error, Result};
 pub use model::Model;

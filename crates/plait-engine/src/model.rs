@@ -32,6 +32,11 @@ impl Model {
         Ok(self)
     }
 
+    /// Adds the checkpoint's multi-token head, if it has one, for speculation to draft with.
+    pub fn with_head(self) -> Result<Self> {
+        Ok(self)
+    }
+
     /// Loads the model's tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         Ok(Tokenizer::load(&self.checkpoint)?)

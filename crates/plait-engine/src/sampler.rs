@@ -100,6 +100,11 @@ impl Sampler {
         Ok(Self { sampling, penalties, draw: Draw::new(vocabulary) })
     }
 
+    /// Takes on the filters and the seed of `other`, but not its penalties.
+    pub(crate) fn imitate(&mut self, other: &Self) {
+        self.sampling = other.sampling;
+    }
+
     /// The token at `position`, from a row of finite logits.
     pub fn sample(&mut self, logits: &[f32], position: usize) -> u32 {
         let sampling = &self.sampling;
