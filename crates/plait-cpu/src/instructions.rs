@@ -4,6 +4,8 @@ use std::{fmt, str::FromStr};
 
 use plait_plan::Error;
 
+use crate::simd::Simd;
+
 /// An instruction set that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Instructions {
@@ -47,6 +49,11 @@ impl Instructions {
     /// The fastest that this processor has.
     pub fn best() -> Self {
         Self::available()[0]
+    }
+
+    /// Whether, on this processor, it multiplies BF16 weights as such, which rounds differently.
+    pub fn has_bf16(self) -> bool {
+        with_simd!(self, |simd| simd.has_bf16()).unwrap_or(false)
     }
 
     pub(crate) fn missing(name: impl fmt::Display) -> Error {

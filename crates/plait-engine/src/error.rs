@@ -33,6 +33,8 @@ pub enum Error {
         path.display()
     )]
     DraftVocabulary { path: PathBuf, token: u32 },
+    #[error("cannot use {} as a disk cache: {cause}", folder.display())]
+    Disk { folder: PathBuf, cause: std::io::Error },
     #[error(transparent)]
     Weights(#[from] plait_weights::Error),
     #[error(transparent)]

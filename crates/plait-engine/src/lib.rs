@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/reply.rs")]
 //! ```
 
+pub mod disk;
 pub mod draft;
 mod engine;
 mod error;

@@ -181,7 +181,7 @@ impl State {
     }
 
     /// The stored entries that the tokens from `since` on wrote, and that are still visible.
-    fn logged_since(&self, since: usize, layout: &StateLayout) -> impl Iterator<Item = Block> {
+    pub fn logged_since(&self, since: usize, layout: &StateLayout) -> impl Iterator<Item = Block> {
         layout.logs.iter().enumerate().flat_map(move |(index, (log, _))| {
             by_page(log.still_visible(since..self.position)).map(move |(page, within)| {
                 self.entries(
@@ -214,6 +214,22 @@ impl State {
         layout: &StateLayout,
         memory: &mut dyn Memory,
     ) -> Result<()> {
+        let since = self.position;
+        self.skip_to(position, layout, memory)?;
+        expect_size(saved, layout.saved_log_bytes(since..position))?;
+        for entries in self.logged_since(since, layout) {
+            memory.write(entries, saved.split_off(..entries.bytes).expect("a checked size"));
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::load_logs`], but leaves it to the caller to fill [`Self::logged_since`].
+    pub fn skip_to(
+        &mut self,
+        position: usize,
+        layout: &StateLayout,
+        memory: &mut dyn Memory,
+    ) -> Result<()> {
         self.check(layout)?;
         let (since, context) = (self.position, layout.settings().context);
         if position > context {
@@ -221,7 +237,6 @@ impl State {
         } else if position < since {
             return Err(Error::CannotRewind { from: since, to: position });
         }
-        expect_size(saved, layout.saved_log_bytes(since..position))?;
         self.advance(position - since, layout, memory);
         for (pages, (log, _)) in self.logs.iter_mut().zip(&layout.logs) {
             let first = log.still_visible(0..position).start;
@@ -229,11 +244,7 @@ impl State {
                 pages.oldest = first;
             }
         }
-        self.reserve_pages(since..position, layout, memory)?;
-        for entries in self.logged_since(since, layout) {
-            memory.write(entries, saved.split_off(..entries.bytes).expect("a checked size"));
-        }
-        Ok(())
+        self.reserve_pages(since..position, layout, memory)
     }
 
     /// Appends the registers to `out`.

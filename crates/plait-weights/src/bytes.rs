@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::{Error, Result};
+use crate::file::Origin;
+use crate::{Error, MappedFile, Result};
 
 enum Storage {
-    Mapped(Mmap),
+    Mapped(Mmap, Origin),
     Owned(Vec<u8>),
 }
 
@@ -30,6 +31,7 @@ impl Bytes {
             return Err(Error::file(path, "this is not a regular file"));
         }
         let file = File::open(path).map_err(Error::io(path))?;
+        let origin = Origin::of(path, &file).map_err(Error::io(path))?;
         // SAFETY: the mapping is read-only and every access is checked against its length. As with
         // any program's own executable, the file must not be rewritten in place while it is in use.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
@@ -37,7 +39,14 @@ impl Bytes {
             let problem = "this is a Git LFS pointer, not the file itself; run `git lfs pull`";
             return Err(Error::file(path, problem));
         }
-        Ok(Bytes { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map)) })
+        Ok(Bytes { range: 0..map.len(), storage: Arc::new(Storage::Mapped(map, origin)) })
+    }
+
+    /// The whole file that these bytes are part of, if any.
+    pub fn file(&self) -> Option<MappedFile> {
+        let Storage::Mapped(map, origin) = &*self.storage else { return None };
+        let bytes = Bytes { storage: self.storage.clone(), range: 0..map.len() };
+        Some(MappedFile { bytes, origin: origin.clone() })
     }
 
     /// The `len` bytes from `start` on, if they are all there.
@@ -52,7 +61,7 @@ impl Bytes {
     pub fn release(&self, range: Range<usize>) {
         let len = self[range.clone()].len();
         #[cfg(unix)]
-        if let Storage::Mapped(map) = &*self.storage {
+        if let Storage::Mapped(map, _) = &*self.storage {
             let (advice, start) =
                 (memmap2::UncheckedAdvice::DontNeed, self.range.start + range.start);
             // SAFETY: the range lies in a shared, read-only file mapping, so a dropped page reads
@@ -74,7 +83,7 @@ impl Deref for Bytes {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.storage {
-            Storage::Mapped(map) => &map[self.range.clone()],
+            Storage::Mapped(map, _) => &map[self.range.clone()],
             Storage::Owned(bytes) => &bytes[self.range.clone()],
         }
     }

@@ -8,6 +8,7 @@
 mod bytes;
 mod checkpoint;
 mod error;
+mod file;
 mod format;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -16,6 +17,7 @@ mod tensor;
 
 pub use checkpoint::{Checkpoint, Container};
 pub use error::{Error, Result};
+pub use file::{MappedFile, Stamp};
 pub use format::{Format, Levels, Scheme, Strip};
 pub use matrix::Matrix;
 pub use tensor::Tensor;

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::bytes::Bytes;
-use crate::{Error, Result, Tensor};
+use crate::{Error, MappedFile, Result, Tensor};
 
 /// The kind of file that a checkpoint came from, which decides how its tensors are named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +36,7 @@ pub struct Checkpoint {
     path: PathBuf,
     folder: PathBuf,
     container: Container,
-    file_bytes: u64,
+    files: Vec<MappedFile>,
     config: Value,
     arrays: BTreeMap<String, metadata::Array>,
     tensors: BTreeMap<String, Tensor>,
@@ -52,7 +52,7 @@ impl Checkpoint {
             path: path.to_owned(),
             folder: file.parent().unwrap_or(path).to_owned(),
             container: container_of(&file, &bytes)?,
-            file_bytes: 0,
+            files: Vec::new(),
             config: Value::Object(Map::new()),
             arrays: BTreeMap::new(),
             tensors: BTreeMap::new(),
@@ -84,7 +84,12 @@ impl Checkpoint {
 
     /// The total size of the weight files.
     pub fn file_bytes(&self) -> u64 {
-        self.file_bytes
+        self.files.iter().map(|file| file.stamp().bytes).sum()
+    }
+
+    /// The weight files, as they were when it was opened.
+    pub fn files(&self) -> &[MappedFile] {
+        &self.files
     }
 
     /// Always an object: `config.json` (empty if there is none), or GGUF metadata by its full keys,
@@ -145,7 +150,7 @@ impl Checkpoint {
 
     /// Takes in the tensors of one file.
     fn add(&mut self, file: &Bytes, tensors: Vec<Tensor>) -> Result<()> {
-        self.file_bytes += file.len() as u64;
+        self.files.extend(file.file());
         for tensor in tensors {
             if let Some(twin) = self.tensors.insert(tensor.name.clone(), tensor) {
                 return Err(twin.error("appears twice".to_owned()));

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::bytes::Bytes;
-use crate::{Error, Format, Result, Strip};
+use crate::{Error, Format, MappedFile, Result, Strip};
 
 /// A cheap view of a weight matrix. Rows are outputs and columns are inputs.
 #[derive(Clone)]
@@ -106,6 +106,17 @@ impl Matrix {
     /// Whether [`read_rows`](Self::read_rows) borrows its bytes rather than producing them.
     pub fn is_stored(&self) -> bool {
         matches!(*self.source, Source::Stored(_))
+    }
+
+    /// The file that its elements come from, if any.
+    pub fn file(&self) -> Option<MappedFile> {
+        match &*self.source {
+            Source::Stored(codes)
+            | Source::Fp4(scaled::Fp4 { codes, .. })
+            | Source::Fp8(scaled::Fp8 { codes, .. }) => codes.file(),
+            Source::Quantized(original) => original.file(),
+            Source::Random(_) => None,
+        }
     }
 
     /// Whether both are views of the same rows of one tensor.
@@ -215,9 +226,15 @@ impl Matrix {
     }
 }
 
+/// Tells apart any two matrices that are made differently from the same files.
 impl fmt::Debug for Matrix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({} x {}, {})", self.name, self.rows(), self.columns, self.format)
+        write!(f, "{} ({:?} x {}, {})", self.name, self.rows, self.columns, self.format)?;
+        match &*self.source {
+            Source::Quantized(original) => write!(f, " from {original:?}"),
+            Source::Random(random) => write!(f, " from {random:?}"),
+            Source::Stored(_) | Source::Fp4(_) | Source::Fp8(_) => Ok(()),
+        }
     }
 }
 

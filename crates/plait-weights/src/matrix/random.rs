@@ -23,6 +23,7 @@ impl Matrix {
 }
 
 /// Random bits, with the fields that set the size of the weights overwritten.
+#[derive(Debug)]
 pub(super) struct Random {
     format: Format,
     key: u64,

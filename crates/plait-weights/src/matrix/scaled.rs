@@ -61,7 +61,7 @@ fn check_scales(codes: &Tensor, scales: &Tensor, rows: usize, columns: usize) ->
 }
 
 pub(super) struct Fp4 {
-    codes: Bytes,
+    pub codes: Bytes,
     scales: Bytes,
     columns: usize,
 }
@@ -90,7 +90,7 @@ impl Fp4 {
 }
 
 pub(super) struct Fp8 {
-    codes: Bytes,
+    pub codes: Bytes,
     scales: Vec<f32>,
     columns: usize,
 }
