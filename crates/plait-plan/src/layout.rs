@@ -80,6 +80,13 @@ impl StateLayout {
         logs.fold(self.register_bytes(), usize::saturating_add)
     }
 
+    /// The most memory that reading `tokens` more tokens adds to any sequence, copies of shared
+    /// blocks included.
+    pub fn growth_bytes(&self, tokens: usize) -> usize {
+        let pages = self.logs.iter().map(|(log, format)| page_bytes(log, *format));
+        self.bytes_for(tokens) + pages.sum::<usize>()
+    }
+
     /// The size of what [`State::save_logs`] gives for some tokens.
     pub fn saved_log_bytes(&self, tokens: Range<usize>) -> usize {
         let bytes = |(log, format): &(Log, CacheFormat)| {
