@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     io::{BufWriter, Write},
+    thread,
     time::{Duration, SystemTime},
 };
 
@@ -61,7 +62,14 @@ impl Ingredients {
 pub fn digest_name(file: &MappedFile) -> Option<Name> {
     let age = SystemTime::now().duration_since(file.stamp().changed?).ok()?;
     let stamp = blake3::hash(format!("{:?}", file.stamp()).as_bytes());
-    (age > TICK).then(|| Name::new(Kind::Digest, 0, id_of(stamp)))
+    (age >= TICK).then(|| Name::new(Kind::Digest, 0, id_of(stamp)))
+}
+
+/// Waits until a file that has only just been written is old enough for [`digest_name`].
+pub fn let_settle(file: &MappedFile) {
+    if let Some(age) = file.stamp().changed.and_then(|time| time.elapsed().ok()) {
+        thread::sleep(TICK.saturating_sub(age));
+    }
 }
 
 /// The hash of a file's whole content, unless `stop` says so first.

@@ -74,6 +74,7 @@ struct Shared {
     options: DiskOptions,
     /// Set once the weights are hashed, to `None` if they could not be.
     key: OnceLock<Option<Id>>,
+    key_comes_soon: bool,
     notices: Mutex<Vec<String>>,
     is_closing: AtomicBool,
 }
@@ -96,7 +97,6 @@ impl Shared {
 pub struct Disk {
     shared: Arc<Shared>,
     context: usize,
-    key_comes_soon: bool,
     queue: VecDeque<Queued>,
     /// Files that failed to load. One that is saved again has another time.
     failed: VecDeque<Stored>,
@@ -126,6 +126,7 @@ impl Disk {
                 folder,
                 options: options.clone(),
                 key: OnceLock::new(),
+                key_comes_soon: unhashed <= QUICK_HASH_BYTES,
                 notices: Mutex::default(),
                 is_closing: AtomicBool::new(false),
             });
@@ -142,7 +143,6 @@ impl Disk {
             Ok(Self {
                 shared,
                 context: setup.context(),
-                key_comes_soon: unhashed <= QUICK_HASH_BYTES,
                 queue: VecDeque::new(),
                 failed: VecDeque::new(),
                 worker: Some((sender, thread.spawn(move || worker.run(known, &jobs))?)),
@@ -159,8 +159,8 @@ impl Disk {
 
     /// The files of the longest stored prefix in the order they are read: logs, then registers.
     fn files_for(&self, tokens: &[u32]) -> Vec<Stored> {
-        let Shared { folder, options, key, .. } = &*self.shared;
-        let key = if self.key_comes_soon { *key.wait() } else { key.get().copied().flatten() };
+        let Shared { folder, options, key, key_comes_soon, .. } = &*self.shared;
+        let key = if *key_comes_soon { *key.wait() } else { key.get().copied().flatten() };
         let Some(model) = key else { return Vec::new() };
         let mut files =
             folder.scan(|name| name.model == model && !name.partial).unwrap_or_else(|error| {

@@ -77,6 +77,9 @@ impl Worker {
         let files = self.ingredients.files.iter().zip(known);
         let digests = files.map(|(file, known)| {
             known.or_else(|| {
+                if !self.shared.key_comes_soon {
+                    key::let_settle(file);
+                }
                 let name = key::digest_name(file);
                 let stop = || self.shared.is_closing.load(Ordering::Relaxed);
                 let digest = key::digest(file, stop)?;
