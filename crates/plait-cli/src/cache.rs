@@ -44,12 +44,17 @@ pub struct DiskFlags {
 }
 
 /// A bare number would be bytes, which nobody means, and so small a limit empties the cache.
-fn size(text: &str) -> Result<ByteSize, String> {
+pub fn size(text: &str) -> Result<ByteSize, String> {
     let size = text.parse().ok().filter(|_| text.ends_with(char::is_alphabetic));
     size.ok_or_else(|| "expected a number and a unit, such as 500MB or 20GiB".into())
 }
 
 impl DiskFlags {
+    /// Whether `--cache-dir` was given.
+    pub fn names_folder(&self) -> bool {
+        self.place.cache_dir.is_some()
+    }
+
     /// `None` if the cache is off.
     pub fn options(&self) -> Option<DiskOptions> {
         (!self.no_disk_cache).then(|| DiskOptions {

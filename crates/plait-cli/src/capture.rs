@@ -68,7 +68,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let (mut sequence, bar) = (engine.sequence(), terminal::progress("tokens", tokens.len()));
     for chunk in tokens.chunks(engine.setup().step_rows()) {
         ensure!(!terminal::take_interrupt(), "interrupted");
-        let logits = engine.step(&mut sequence, chunk, chunk.len())?;
+        let logits = engine.read(&mut sequence, chunk, chunk.len())?;
         file.write_all(bytemuck::cast_slice(logits)).with_context(cannot_write)?;
         bar.inc(chunk.len() as u64);
     }

@@ -1,25 +1,74 @@
-//! The interactive chat of `plait run`.
+//! The conversation of `plait run`, and its interactive chat.
 
-use anyhow::Result;
-use plait_engine::{ChatOptions, ChatTemplate, Message};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use plait_engine::{ChatOptions, ChatTemplate, Message, Prompt, Tokenizer};
 use rustyline::{Config, DefaultEditor, config::Behavior, error::ReadlineError};
 
 use crate::{
-    run::Speaker,
+    session::Session,
+    speaker::Speaker,
     terminal::{self, note},
 };
 
-/// Chats until the input ends. `messages` open every conversation.
+/// The messages so far, and the file that keeps them.
+pub struct Conversation {
+    messages: Vec<Message>,
+    session: Option<Session>,
+}
+
+impl Conversation {
+    pub fn open(path: Option<&Path>, system: Option<&str>) -> Result<Self> {
+        let session = path.map(Session::open).transpose()?;
+        let mut messages = session.as_ref().map_or(&[][..], Session::messages).to_vec();
+        match (system.map(Message::system), messages.first()) {
+            (Some(system), Some(first)) => ensure!(
+                *first == system,
+                "the session did not begin with this --system; leave the flag out, or edit the file"
+            ),
+            (system, _) => messages.extend(system),
+        }
+        Ok(Self { messages, session })
+    }
+
+    /// Adds a message, and gives the prompt for its reply.
+    pub fn ask(
+        &mut self,
+        message: Message,
+        template: &ChatTemplate,
+        tokenizer: &Tokenizer,
+    ) -> Result<Prompt> {
+        self.messages.push(message);
+        Ok(template.prompt(tokenizer, &self.messages, &ChatOptions::default())?)
+    }
+
+    /// Adds the reply to the last message. A message that gets no reply is left out.
+    pub fn hear(&mut self, reply: String) -> Result<()> {
+        if reply.is_empty() {
+            self.messages.pop();
+            return Ok(());
+        }
+        self.messages.push(Message::assistant(reply));
+        self.session.as_mut().map_or(Ok(()), |session| session.save(&self.messages))
+    }
+}
+
+/// Chats until the input ends.
 pub fn main(
     mut speaker: Speaker,
     template: &ChatTemplate,
-    mut messages: Vec<Message>,
+    tokenizer: &Tokenizer,
+    mut conversation: Conversation,
 ) -> Result<()> {
     terminal::catch_interrupts()?;
     // Editing happens on the terminal even when replies are redirected.
     let config = Config::builder().auto_add_history(true).behavior(Behavior::PreferTerm).build();
     let mut editor = DefaultEditor::with_config(config)?;
-    let opening = messages.len();
+    let opening = conversation.messages.len();
+    if conversation.session.as_ref().is_some_and(|session| !session.messages().is_empty()) {
+        note(format_args!("resuming a chat of {opening} messages"));
+    }
     note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D leaves.");
     loop {
         let line = match editor.readline("> ") {
@@ -30,34 +79,24 @@ pub fn main(
         };
         match line.trim() {
             "" => {}
-            "/clear" => messages.truncate(opening),
-            _ => take_turn(&mut speaker, template, &mut messages, line)?,
+            "/clear" if conversation.session.is_some() => {
+                note("/clear would erase the session; to start over, use another --session file");
+            }
+            "/clear" => conversation.messages.truncate(opening),
+            _ => {
+                // One that came as the last reply ended is not meant for this one.
+                terminal::take_interrupt();
+                let prompt = conversation.ask(Message::user(line), template, tokenizer)?;
+                let reply = match speaker.engine.setup().check_prompt(prompt.tokens.len()) {
+                    Ok(()) => speaker.answer(prompt)?,
+                    Err(error) => {
+                        note(format_args!("error: {error}; the message is left out"));
+                        String::new()
+                    }
+                };
+                conversation.hear(reply)?;
+                speaker.flush();
+            }
         }
     }
-}
-
-/// Adds `line` and its reply to the conversation. A message that gets no reply is left out.
-fn take_turn(
-    speaker: &mut Speaker,
-    template: &ChatTemplate,
-    messages: &mut Vec<Message>,
-    line: String,
-) -> Result<()> {
-    // One that came as the last reply ended is not meant for this one.
-    terminal::take_interrupt();
-    messages.push(Message::user(line));
-    let prompt = template.encode(&speaker.tokenizer, messages, &ChatOptions::default())?;
-    let reply = match speaker.engine.setup().check_prompt(prompt.len()) {
-        Ok(()) => speaker.answer(&prompt)?,
-        Err(error) => {
-            note(format_args!("error: {error}; /clear starts over"));
-            String::new()
-        }
-    };
-    if reply.is_empty() {
-        messages.pop();
-    } else {
-        messages.push(Message::assistant(reply));
-    }
-    Ok(())
 }

@@ -68,6 +68,7 @@ impl ModelArguments {
 }
 
 impl EngineArguments {
+    /// With no room for checkpoints, which only a command that meets a text again has use for.
     pub fn options(&self) -> Result<Options> {
         let instructions = env::var("PLAIT_INSTRUCTIONS").ok().filter(|name| !name.is_empty());
         let instructions = instructions.map(|name| name.parse()).transpose();
@@ -82,6 +83,7 @@ impl EngineArguments {
                 Cache::Q8 => CacheFormat::Q8,
             }),
             instructions: instructions.map_err(|error| anyhow!("PLAIT_INSTRUCTIONS: {error}"))?,
+            checkpoint_bytes: Some(0),
             ..Options::default()
         })
     }

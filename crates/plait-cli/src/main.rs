@@ -1,6 +1,7 @@
 //! The `plait` command.
 
 mod bench;
+mod cache;
 mod capture;
 mod chat;
 mod eval;
@@ -8,6 +9,8 @@ mod info;
 mod input;
 mod load;
 mod run;
+mod session;
+mod speaker;
 mod terminal;
 
 use std::{io, process::ExitCode};
@@ -19,7 +22,7 @@ use clap::Parser;
 #[command(name = "plait", version)]
 enum Command {
     /// Answer a prompt, or chat
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     /// Write the logits of every position to a safetensors file
     Capture(capture::Arguments),
     /// Time prefill and decode
@@ -30,6 +33,8 @@ enum Command {
     Info(load::ModelArguments),
     /// Show the downloaded models
     List(load::EngineArguments),
+    /// Show or clear the states that are kept on disk
+    Cache(cache::Command),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +45,7 @@ fn main() -> ExitCode {
         Command::Eval(arguments) => eval::main(&arguments),
         Command::Info(arguments) => info::describe(&arguments),
         Command::List(_) => info::list(),
+        Command::Cache(command) => cache::main(&command),
     };
     match result {
         Err(error) if !reader_has_left(&error) => {

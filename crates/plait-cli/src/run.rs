@@ -1,22 +1,29 @@
 //! `plait run`
 
 use std::{
-    io::{self, IsTerminal, Read, Write},
-    time::Duration,
+    io::{self, IsTerminal, Read},
+    path::PathBuf,
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use clap::Args;
 use plait_engine::{
-    ChatOptions, Engine, Error, Finish, Message, Model, Request, Sampling, Sequence, Setup,
-    Tokenizer, Usage,
+    Error, Message, Model, Options, Prompt, Request, Sampling, Setup, Speculation, Tokenizer,
 };
 
 use crate::{
-    chat, input,
+    cache::{self, DiskFlags},
+    chat::{self, Conversation},
+    input,
     load::{self, ModelArguments},
-    terminal::{self, note},
+    speaker::Speaker,
+    terminal::note,
 };
+
+/// Unless `--context` says otherwise, a draft model guesses only this far into a text.
+const DRAFT_CONTEXT: usize = 32 << 10;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
@@ -30,8 +37,23 @@ pub struct Arguments {
     /// The most tokens in a reply
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
+    /// Resume the chat in this file, if there is one, and save it there
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    session: Option<PathBuf>,
+    /// Whether to guess tokens ahead, which never changes the reply: auto or off
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    speculate: Speculation,
+    /// A smaller model with the same vocabulary, to guess with
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<String>,
+    /// The most memory for a chat's checkpoints, such as 2GB [default: half of what the weights
+    /// leave]
+    #[arg(long, value_name = "SIZE", value_parser = cache::size)]
+    cache_memory: Option<ByteSize>,
     #[command(flatten)]
     sampling: SamplingArguments,
+    #[command(flatten)]
+    disk: DiskFlags,
     #[command(flatten)]
     model: ModelArguments,
     /// What to answer; piped input is added to it. With neither, starts a chat
@@ -89,36 +111,69 @@ impl SamplingArguments {
 pub fn main(arguments: &Arguments) -> Result<()> {
     let interactive = arguments.prompt.is_none() && io::stdin().is_terminal();
     ensure!(!(interactive && arguments.raw), "--raw needs a prompt or piped input");
+    let speculates = arguments.speculate == Speculation::Auto;
+    ensure!(speculates || arguments.draft.is_none(), "--draft has no use with --speculate off");
+    let mut conversation =
+        Conversation::open(arguments.session.as_deref(), arguments.system.as_deref())?;
     let model = arguments.model.open()?;
+    let model = if speculates { model.with_head()? } else { model };
     let sampling = arguments.sampling.resolve(&model)?;
-    let setup = load::fit(&model, &arguments.model.engine.options()?)?;
-    let mut messages: Vec<Message> = arguments.system.iter().map(Message::system).collect();
+    let (setup, draft) = fit(arguments, &model, interactive)?;
 
-    let (engine, (tokenizer, template, prompt)) = load::pack_while(setup, |setup| {
+    let (mut engine, (tokenizer, template, prompt)) = load::pack_while(setup, |setup| {
         let tokenizer = model.tokenizer()?;
         let template = (!arguments.raw).then(|| model.chat_template(&tokenizer)).transpose()?;
         if interactive {
-            return Ok((tokenizer, template, Vec::new()));
+            return Ok((tokenizer, template, Prompt::default()));
         }
         let text = prompt_text(arguments.prompt.as_deref(), &tokenizer, setup)?;
         let prompt = match &template {
-            Some(template) => {
-                messages.push(Message::user(text));
-                template.encode(&tokenizer, &messages, &ChatOptions::default())?
-            }
-            None => encode_raw(&tokenizer, &text)?,
+            Some(template) => conversation.ask(Message::user(text), template, &tokenizer)?,
+            None => encode_raw(&tokenizer, &text)?.into(),
         };
-        setup.check_prompt(prompt.len())?;
+        setup.check_prompt(prompt.tokens.len())?;
         Ok((tokenizer, template, prompt))
     })?;
-
-    let stop = template.iter().flat_map(|template| template.stop_strings()).cloned().collect();
-    let request = Request { sampling, max_tokens: arguments.max_tokens, stop };
-    let mut speaker = Speaker { sequence: engine.sequence(), engine, tokenizer, request };
-    match template {
-        Some(template) if interactive => chat::main(speaker, &template, messages),
-        _ => speaker.answer(&prompt).map(drop),
+    engine.speculate(arguments.speculate, draft)?;
+    let uses_disk = arguments.session.is_some() || arguments.disk.names_folder();
+    if let Some(options) = arguments.disk.options().filter(|_| uses_disk) {
+        engine.use_disk(&options, &model)?;
+        arguments.disk.start_up_line().into_iter().for_each(note);
     }
+
+    let tokenizer = Arc::new(tokenizer);
+    let request = Request {
+        sampling,
+        max_tokens: arguments.max_tokens,
+        tokenizer: Some(Arc::clone(&tokenizer)),
+        stop: template.iter().flat_map(|template| template.stop_strings()).cloned().collect(),
+        ..Request::new(Prompt::default())
+    };
+    let mut speaker = Speaker { engine, request };
+    match template {
+        Some(template) if interactive => chat::main(speaker, &template, &tokenizer, conversation),
+        _ => {
+            conversation.hear(speaker.answer(prompt)?)?;
+            speaker.flush();
+            Ok(())
+        }
+    }
+}
+
+/// Fits the model into the memory that the draft model, if any, leaves.
+fn fit(arguments: &Arguments, model: &Model, interactive: bool) -> Result<(Setup, Option<Setup>)> {
+    let mut options = arguments.model.engine.options()?;
+    let draft = arguments.draft.as_deref().map(|name| -> Result<Setup> {
+        let draft = Model::open(load::fetch(name)?)?;
+        let context = options.context.or(Some(draft.context().min(DRAFT_CONTEXT)));
+        Ok(Setup::new(&draft, &Options { context, ..options.clone() })?)
+    });
+    let draft = draft.transpose()?;
+    options.memory = draft.as_ref().map(Setup::spare_bytes);
+    if interactive {
+        options.checkpoint_bytes = arguments.cache_memory.map(|size| size.0 as usize);
+    }
+    Ok((load::fit(model, &options)?, draft))
 }
 
 /// The prompt argument and the piped input, with a blank line between them.
@@ -149,50 +204,4 @@ fn encode_raw(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     let tokens = tokenizer.encode_raw(text)?;
     let start = tokenizer.start_token().filter(|start| tokens.first() != Some(start));
     Ok(start.into_iter().chain(tokens).collect())
-}
-
-/// Prints replies, and keeps what the model has read from one to the next.
-pub struct Speaker {
-    pub engine: Engine,
-    pub tokenizer: Tokenizer,
-    sequence: Sequence,
-    request: Request,
-}
-
-impl Speaker {
-    /// Streams the reply to `prompt` until it ends or is interrupted, and returns its text.
-    pub fn answer(&mut self, prompt: &[u32]) -> Result<String> {
-        let Self { engine, tokenizer, sequence, request } = self;
-        let context = engine.setup().context();
-        let mut reply = engine.reply(sequence, tokenizer, prompt, request)?;
-        let (mut out, mut whole) = (io::stdout().lock(), String::new());
-        while !terminal::take_interrupt()
-            && let Some(text) = reply.next_text()?
-        {
-            out.write_all(text.as_bytes())?;
-            out.flush()?;
-            whole.push_str(text);
-        }
-        writeln!(out)?;
-        match reply.finish() {
-            Some(Finish::Stop) => {}
-            Some(Finish::MaxTokens) => note("stopped: the reply reached --max-tokens"),
-            Some(Finish::ContextFull) => {
-                note(format_args!("stopped: the context of {context} tokens is full"));
-            }
-            None => note("stopped: interrupted"),
-        }
-        note(statistics(reply.usage()));
-        Ok(whole)
-    }
-}
-
-fn statistics(Usage { reused, read, generated, prefill, decode }: Usage) -> String {
-    let speed = |tokens: usize, time: Duration| match tokens {
-        0 => String::new(),
-        _ => format!(" at {:.1}/s", tokens as f64 / time.as_secs_f64()),
-    };
-    // The first token comes with the prompt.
-    let (reading, writing) = (speed(read, prefill), speed(generated.saturating_sub(1), decode));
-    format!("tokens: {reused} reused, {read} read{reading}, {generated} generated{writing}")
 }

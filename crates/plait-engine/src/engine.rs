@@ -1,42 +1,63 @@
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use plait_plan::{Program, Span, State};
+use plait_plan::Program;
 
-use crate::{Error, Result, Sampler, Setup, StageTimes, logits};
+use crate::{
+    DiskOptions, Error, Model, Request, RequestId, Result, Sequence, Setup, Speculation,
+    StageTimes, Usage, checkpoints::Checkpoints, disk::Disk, draft::Speculator, job::Job,
+    sequence::Dropped,
+};
 
-/// A model that is ready to compute, for any number of [`Sequence`]s.
+/// A model that is ready to compute, for any number of requests at once.
 pub struct Engine {
-    setup: Setup,
-    program: Box<dyn Program>,
-    dropped: Arc<Dropped>,
+    pub(crate) setup: Setup,
+    pub(crate) program: Box<dyn Program>,
+    pub(crate) checkpoints: Checkpoints,
+    pub(crate) speculator: Speculator,
+    /// The unfinished requests, oldest first.
+    pub(crate) jobs: Vec<Job>,
+    pub(crate) dropped: Arc<Dropped>,
+    submitted: u64,
 }
 
-/// The states of an engine's dropped sequences, whose memory only its program can take back.
-#[derive(Debug, Default)]
-struct Dropped(Mutex<Vec<State>>);
-
-impl Dropped {
-    fn states(&self) -> MutexGuard<'_, Vec<State>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Some tokens and what a model remembers of them. Dropping it leaves its memory to the engine's
-/// other sequences.
-#[derive(Debug)]
-pub struct Sequence {
-    /// `None` until the first token is read.
-    state: Option<State>,
-    tokens: Vec<u32>,
-    dropped: Arc<Dropped>,
+/// The memory that state takes now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryUse {
+    /// Bytes of all state, within [`Setup::state_budget`].
+    pub state: usize,
+    /// Bytes that checkpoints hold, within [`Setup::checkpoint_budget`].
+    pub checkpoints: usize,
 }
 
 impl Engine {
-    /// Packs the weights, which is the slow part of loading.
+    /// Packs the weights, which is the slow part of loading. It speculates without a draft model,
+    /// and writes nothing to disk.
     pub fn new(setup: Setup) -> Result<Self> {
         setup.check_memory()?;
-        let program = plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?;
-        Ok(Self { setup, program, dropped: Arc::default() })
+        Ok(Self {
+            program: plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?,
+            checkpoints: Checkpoints::new(&setup),
+            speculator: Speculator::new(Speculation::Auto, None, &setup)?,
+            jobs: Vec::new(),
+            dropped: Arc::default(),
+            submitted: 0,
+            setup,
+        })
+    }
+
+    /// Chooses how tokens are guessed ahead, perhaps by a smaller `draft` model. No reply changes.
+    pub fn speculate(&mut self, mode: Speculation, draft: Option<Setup>) -> Result<()> {
+        self.check_idle()?;
+        self.speculator = Speculator::new(mode, draft, &self.setup)?;
+        Ok(())
+    }
+
+    /// From now on, also keeps checkpoints on disk and finds those of earlier processes there.
+    /// `model` is the one that this engine was set up for.
+    pub fn use_disk(&mut self, options: &DiskOptions, model: &Model) -> Result<()> {
+        self.flush();
+        self.checkpoints.disk = Some(Disk::open(options, model, &self.setup)?);
+        Ok(())
     }
 
     /// What it was made from.
@@ -44,59 +65,61 @@ impl Engine {
         &self.setup
     }
 
-    /// An empty sequence. It takes memory as it grows.
-    pub fn sequence(&self) -> Sequence {
-        let tokens = Vec::with_capacity(self.setup.context());
-        Sequence { state: None, tokens, dropped: Arc::clone(&self.dropped) }
+    /// Queues a request for [`Self::step`] to work on, or refuses one that cannot be answered.
+    pub fn submit(&mut self, request: Request) -> Result<RequestId> {
+        let id = RequestId(self.submitted);
+        self.jobs.push(Job::new(id, request, &self.setup, &mut self.speculator)?);
+        self.submitted += 1;
+        Ok(id)
     }
 
-    /// A copy of `sequence` that goes its own way.
-    pub fn fork(&mut self, sequence: &Sequence) -> Result<Sequence> {
-        self.reclaim()?;
-        let mut fork = self.sequence();
-        fork.state = sequence.state.as_ref().map(|state| self.program.fork(state)).transpose()?;
-        fork.tokens.extend(&sequence.tokens);
-        Ok(fork)
-    }
-
-    /// Reads up to [`Setup::step_rows`] tokens, and gives a row of logits for each of the last
-    /// `wanted` of them.
-    pub fn step(
-        &mut self,
-        sequence: &mut Sequence,
-        tokens: &[u32],
-        wanted: usize,
-    ) -> Result<&[f32]> {
-        if !Arc::ptr_eq(&self.dropped, &sequence.dropped) {
-            return Err(plait_plan::Error::ForeignState.into());
+    /// Like [`Self::submit`], but starts from a fork of `sequence`, which the prompt must extend.
+    pub fn submit_from(&mut self, sequence: &Sequence, request: Request) -> Result<RequestId> {
+        let (read, prompt) = (sequence.tokens(), &request.prompt.tokens);
+        if prompt.len() <= read.len() || !prompt.starts_with(read) {
+            return Err(Error::NotAContinuation { tokens: read.len() });
         }
-        self.reclaim()?;
-        let state = match &mut sequence.state {
-            Some(state) => state,
-            empty => empty.insert(self.program.new_state()?),
-        };
-        self.program.step(&mut [Span::new(state, tokens, wanted)])?;
-        sequence.tokens.extend(tokens);
-        let rows = self.program.output(0);
-        if !logits::all_finite(rows) {
-            let (path, position) = (self.setup.path.clone(), sequence.tokens.len());
-            return Err(Error::NotFinite { path, position });
+        let mut fork = self.fork(sequence)?;
+        let id = self.submit(request)?;
+        if let Some(state) = fork.state.take() {
+            self.set_off(self.jobs.len() - 1, state, 0);
         }
-        Ok(rows)
+        Ok(id)
     }
 
-    /// Reads as many tokens off the front of `unread` as fit in a step. If they were the last,
-    /// samples the token that follows them.
-    pub fn advance(
-        &mut self,
-        sequence: &mut Sequence,
-        unread: &mut &[u32],
-        sampler: &mut Sampler,
-    ) -> Result<Option<u32>> {
-        let (now, later) = unread.split_at(unread.len().min(self.setup.step_rows()));
-        let logits = self.step(sequence, now, usize::from(later.is_empty()))?;
-        *unread = later;
-        Ok(later.is_empty().then(|| sampler.sample(logits, sequence.tokens.len())))
+    /// Drops a request, and gives its usage unless it was over. Its work is kept as a checkpoint.
+    pub fn cancel(&mut self, id: RequestId) -> Option<Usage> {
+        let index = self.jobs.iter().position(|job| job.id == id)?;
+        let usage = self.jobs[index].usage;
+        self.retire(index);
+        Some(usage)
+    }
+
+    /// What an unfinished request has taken so far.
+    pub fn usage(&self, id: RequestId) -> Option<Usage> {
+        self.jobs.iter().find(|job| job.id == id).map(|job| job.usage)
+    }
+
+    /// The memory that state takes now.
+    pub fn memory_use(&mut self) -> MemoryUse {
+        self.reclaim();
+        let state = self.program.storage().1.used_bytes();
+        MemoryUse { state, checkpoints: self.checkpoints.bytes() }
+    }
+
+    /// Evicts checkpoints from memory, the least useful first, until they hold at most `bytes`.
+    pub fn trim_checkpoints(&mut self, bytes: usize) -> Result<()> {
+        self.checkpoints.trim(bytes, &mut *self.program)
+    }
+
+    /// Waits until every checkpoint that is bound for disk is there. Dropping the engine does too.
+    pub fn flush(&mut self) {
+        self.checkpoints.flush(&mut *self.program);
+    }
+
+    /// What the disk cache has had to report since the last call, such as a damaged file.
+    pub fn take_notices(&mut self) -> Vec<String> {
+        self.checkpoints.disk.as_mut().map(Disk::take_notices).unwrap_or_default()
     }
 
     /// The time spent in each stage of the model since the last call.
@@ -104,26 +127,16 @@ impl Engine {
         self.program.take_times()
     }
 
-    fn reclaim(&mut self) -> Result<()> {
-        Ok(self.dropped.states().drain(..).try_for_each(|state| self.program.release(state))?)
+    pub(crate) fn check_idle(&self) -> Result<()> {
+        if self.jobs.is_empty() { Ok(()) } else { Err(Error::Busy(self.jobs.len())) }
     }
 }
 
-impl Sequence {
-    /// The tokens read so far.
-    pub fn tokens(&self) -> &[u32] {
-        &self.tokens
-    }
-
-    /// Forgets every token.
-    pub fn clear(&mut self) {
-        self.tokens.clear();
-        self.dropped.states().extend(self.state.take());
-    }
-}
-
-impl Drop for Sequence {
+impl Drop for Engine {
     fn drop(&mut self) {
-        self.clear();
+        // After a panic in a step, the program is in no condition to be used.
+        if !std::thread::panicking() {
+            self.flush();
+        }
     }
 }

@@ -17,6 +17,20 @@ pub enum Error {
         path.display(), size(*weights), size(*state), size(*available)
     )]
     TooLarge { path: PathBuf, weights: usize, state: usize, context: usize, available: usize },
+    #[error(
+        "a budget of {} for checkpoints does not fit: the weights and buffers take {} of the {} \
+         that is available",
+        size(*budget), size(*weights), size(*available)
+    )]
+    BudgetTooLarge { budget: usize, weights: usize, available: usize },
+    #[error("this needs an idle engine, but {0} of its requests are unfinished")]
+    Busy(usize),
+    #[error("the prompt does not extend the sequence's {tokens} tokens")]
+    NotAContinuation { tokens: usize },
+    #[error("a sequence can be saved only if its last read gave logits, and they were finite")]
+    Unchecked,
+    #[error("a step failed: {0}")]
+    Step(String),
     #[error("the prompt has {tokens} tokens, more than the context of {context}")]
     PromptTooLong { tokens: usize, context: usize },
     #[error("the prompt is empty")]

@@ -32,18 +32,16 @@ impl Quality {
             }
             rows = rows.min(other.step_rows());
         }
-        if let Some(&token) = window.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(plait_plan::Error::UnknownToken { token, vocabulary }.into());
-        }
+        engine.setup().check_tokens(window)?;
         let mut sequence = engine.sequence();
         let mut reference = reference.map(|engine| (engine.sequence(), engine));
         // The last token is only predicted.
         for tokens in window[..window.len() - 1].chunks(rows) {
             let end = sequence.tokens().len() + tokens.len();
             let wanted = end.saturating_sub(window.len() / 2).min(tokens.len());
-            let ours = engine.step(&mut sequence, tokens, wanted)?.chunks(vocabulary);
+            let ours = engine.read(&mut sequence, tokens, wanted)?.chunks(vocabulary);
             let mut theirs = match &mut reference {
-                Some((sequence, engine)) => engine.step(sequence, tokens, wanted)?,
+                Some((sequence, engine)) => engine.read(sequence, tokens, wanted)?,
                 None => &[],
             }
             .chunks(vocabulary);

@@ -1,100 +1,29 @@
-//! Generating text.
+//! One request at a time, as a stream.
 
-use std::time::{Duration, Instant};
+use crate::{Engine, Event, Finish, Request, RequestId, Result, Usage};
 
-use plait_text::TextStream;
-
-use crate::{Engine, Result, Sampler, Sampling, Sequence, Tokenizer};
-
-/// What kind of reply is wanted.
-#[derive(Clone, Debug)]
-pub struct Request {
-    /// How its tokens are chosen.
-    pub sampling: Sampling,
-    /// The most tokens to generate.
-    pub max_tokens: Option<usize>,
-    /// Texts that end the reply, and are left out of it.
-    pub stop: Vec<String>,
-}
-
-/// Why a reply ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Finish {
-    /// The model wrote a stop token or a stop text.
-    Stop,
-    /// It reached [`Request::max_tokens`].
-    MaxTokens,
-    /// It and its prompt filled the context.
-    ContextFull,
-}
-
-/// What a reply has taken so far.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    /// Tokens of the prompt that the sequence had already read.
-    pub reused: usize,
-    /// Tokens of the prompt that were read for this reply.
-    pub read: usize,
-    /// Tokens chosen, a stop token included.
-    pub generated: usize,
-    /// The time to read the prompt and choose the first token.
-    pub prefill: Duration,
-    /// The time to choose the other tokens.
-    pub decode: Duration,
-}
-
-/// A reply in the making. Nothing is computed between calls, so dropping it cancels it.
+/// A reply in the making. Nothing is computed between calls, and dropping it cancels it.
 pub struct Reply<'a> {
     engine: &'a mut Engine,
-    sequence: &'a mut Sequence,
-    tokenizer: &'a Tokenizer,
-    unread: &'a [u32],
-    /// The latest token, which the next step reads.
-    latest: Option<u32>,
-    /// The most tokens to generate, and what reaching that means.
-    limit: (usize, Finish),
-    sampler: Sampler,
-    stream: TextStream,
-    stopped: bool,
+    id: RequestId,
+    tokens: Vec<u32>,
+    text: String,
     finish: Option<Finish>,
     usage: Usage,
 }
 
 impl Engine {
-    /// Starts the reply to a whole `prompt`. If that extends what `sequence` has read, only the
-    /// new tokens are computed; otherwise the sequence starts over.
-    pub fn reply<'a>(
-        &'a mut self,
-        sequence: &'a mut Sequence,
-        tokenizer: &'a Tokenizer,
-        prompt: &'a [u32],
-        request: &Request,
-    ) -> Result<Reply<'a>> {
-        let setup = self.setup();
-        setup.check_prompt(prompt.len())?;
-        let sampler = Sampler::new(request.sampling, setup.vocabulary, prompt)?;
-        let room = setup.context() - prompt.len();
-        let limit = match request.max_tokens {
-            Some(most) if most <= room => (most, Finish::MaxTokens),
-            _ => (room, Finish::ContextFull),
-        };
-        // The last token must be read again for its logits.
-        if !prompt[..prompt.len() - 1].starts_with(sequence.tokens()) {
-            sequence.clear();
-        }
-        let reused = sequence.tokens().len();
+    /// Starts the reply to a request, on an engine that has no others. For several at once, use
+    /// [`Self::submit`] and [`Self::step`], as this does.
+    pub fn reply(&mut self, request: Request) -> Result<Reply<'_>> {
+        self.check_idle()?;
         Ok(Reply {
+            id: self.submit(request)?,
+            tokens: Vec::with_capacity(self.setup.context()),
+            text: String::with_capacity(16 << 10),
             engine: self,
-            sequence,
-            tokenizer,
-            unread: &prompt[reused..],
-            latest: None,
-            limit,
-            sampler,
-            stream: TextStream::new(&request.stop),
-            stopped: false,
             finish: None,
-            usage: Usage { reused, ..Usage::default() },
+            usage: Usage::default(),
         })
     }
 }
@@ -103,18 +32,34 @@ impl Reply<'_> {
     /// Computes one step and gives the text that it adds, or `None` once the reply is over. The
     /// text is empty while the prompt is being read, or when a token leaves a character unfinished.
     pub fn next_text(&mut self) -> Result<Option<&str>> {
-        if self.finish.is_some() {
+        if self.engine.usage(self.id).is_none() {
             return Ok(None);
         }
-        let stopped = self.stopped || self.stream.stopped();
-        if stopped || self.usage.generated == self.limit.0 {
-            self.finish = Some(if stopped { Finish::Stop } else { self.limit.1 });
-            return Ok(Some(self.stream.finish()));
+        let mut result = Ok(());
+        self.text.clear();
+        self.engine.step(|_, event| match event {
+            Event::Started(_) | Event::Reading(_) => {}
+            Event::Token { id, .. } => self.tokens.push(id),
+            Event::Text(text) => self.text.push_str(text),
+            Event::Finished(finish, usage) => (self.finish, self.usage) = (Some(finish), usage),
+            Event::Failed(error) => result = Err(error),
+        });
+        self.usage = self.engine.usage(self.id).unwrap_or(self.usage);
+        result.map(|()| Some(self.text.as_str()))
+    }
+
+    /// Computes the rest of the reply, and gives its text.
+    pub fn rest(&mut self) -> Result<String> {
+        let mut rest = String::new();
+        while let Some(text) = self.next_text()? {
+            rest.push_str(text);
         }
-        let Some(token) = self.advance()? else { return Ok(Some("")) };
-        self.stopped = self.tokenizer.stop_tokens().contains(&token);
-        let hidden = self.stopped || self.tokenizer.is_control(token);
-        Ok(Some(if hidden { "" } else { self.stream.push(self.tokenizer.token_bytes(token)) }))
+        Ok(rest)
+    }
+
+    /// The tokens chosen so far, a stop token included.
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
     }
 
     /// Why it ended, if it has.
@@ -126,19 +71,12 @@ impl Reply<'_> {
     pub fn usage(&self) -> Usage {
         self.usage
     }
+}
 
-    fn advance(&mut self) -> Result<Option<u32>> {
-        let Self { engine, sequence, unread, sampler, usage, .. } = self;
-        let start = Instant::now();
-        if let Some(token) = self.latest {
-            self.latest = engine.advance(sequence, &mut &[token][..], sampler)?;
-            usage.decode += start.elapsed();
-        } else {
-            self.latest = engine.advance(sequence, unread, sampler)?;
-            usage.read = sequence.tokens().len() - usage.reused;
-            usage.prefill += start.elapsed();
+impl Drop for Reply<'_> {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.engine.cancel(self.id);
         }
-        usage.generated += usize::from(self.latest.is_some());
-        Ok(self.latest)
     }
 }

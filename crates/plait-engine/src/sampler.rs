@@ -107,6 +107,16 @@ impl Sampler {
 
     /// The token at `position`, from a row of finite logits.
     pub fn sample(&mut self, logits: &[f32], position: usize) -> u32 {
+        self.sample_unless(None, logits, position)
+    }
+
+    /// Does the same work, but goes on as if it had drawn the `forced` token.
+    pub(crate) fn sample_unless(
+        &mut self,
+        forced: Option<u32>,
+        logits: &[f32],
+        position: usize,
+    ) -> u32 {
         let sampling = &self.sampling;
         let logits = self.penalties.as_mut().map_or(logits, |all| all.apply(logits, sampling));
         let token = if sampling.temperature < f32::MIN_POSITIVE || sampling.top_k == 1 {
@@ -114,6 +124,7 @@ impl Sampler {
         } else {
             self.draw.token(logits, sampling, chance(sampling.seed, position))
         };
+        let token = forced.map_or(std::hint::black_box(token), |forced| forced as usize);
         if let Some(penalties) = &mut self.penalties {
             penalties.count(token, 1);
         }

@@ -5,11 +5,13 @@ use std::{path::PathBuf, str::FromStr};
 use plait_cpu::CpuOptions;
 use plait_plan::{Op, Plan, Settings, StateLayout};
 
-use crate::{CacheFormat, Error, Instructions, Model, Result, error::require, host};
+use crate::{CacheFormat, Error, Instructions, Model, Result, error::require, host, logits};
 
 /// Bounds the tables that are sized by the context, whatever a model's file claims.
 const MAX_CONTEXT: usize = 1 << 24;
 const MAX_THREADS: usize = 1024;
+/// A step lists its spans on the stack.
+pub(crate) const MOST_RUNNING: usize = 256;
 /// A default context shrinks to fit in memory, but one smaller than this is of little use.
 const LEAST_DEFAULT_CONTEXT: usize = 1024;
 
@@ -55,6 +57,9 @@ pub struct Options {
     pub sequences: Option<usize>,
     /// The bytes that may be used. By default, what is available now.
     pub memory: Option<usize>,
+    /// The most bytes that checkpoints may hold in memory, or zero for none. By default, half of
+    /// what the weights leave.
+    pub checkpoint_bytes: Option<usize>,
     /// By default, the best that this processor has.
     pub instructions: Option<Instructions>,
 }
@@ -68,6 +73,7 @@ pub struct Setup {
     pub(crate) cpu: CpuOptions,
     pub(crate) vocabulary: usize,
     sequences: usize,
+    checkpoint_bytes: Option<usize>,
     available: usize,
 }
 
@@ -108,7 +114,8 @@ impl Setup {
                 stream_experts: false,
             },
             vocabulary: model.vocabulary(),
-            sequences: options.sequences.unwrap_or(1),
+            sequences: options.sequences.unwrap_or(1).max(1),
+            checkpoint_bytes: options.checkpoint_bytes,
             available: options.memory.unwrap_or_else(host::available_memory),
         };
         let has_experts = setup.plan.nodes().iter().any(|node| matches!(node.op, Op::Experts(_)));
@@ -134,16 +141,38 @@ impl Setup {
 
     /// Refuses a setup that needs more memory than is available.
     pub fn check_memory(&self) -> Result<()> {
-        if self.total_bytes() <= self.available {
+        let (weights, available) = (self.weight_bytes(), self.available);
+        if self.total_bytes() > available {
+            let (path, state) = (self.path.clone(), self.total_bytes() - weights);
+            return Err(Error::TooLarge {
+                path,
+                weights,
+                state,
+                context: self.context(),
+                available,
+            });
+        }
+        match self.checkpoint_budget() {
+            budget if budget <= available - weights => Ok(()),
+            budget => Err(Error::BudgetTooLarge { budget, weights, available }),
+        }
+    }
+
+    /// Refuses ids that the model has no embedding for.
+    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.plan.vocabulary();
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(plait_plan::Error::UnknownToken { token, vocabulary }.into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses logits, computed after `position` tokens, that are not finite.
+    pub(crate) fn check_logits(&self, rows: &[f32], position: usize) -> Result<()> {
+        if logits::all_finite(rows) {
             return Ok(());
         }
-        Err(Error::TooLarge {
-            path: self.path.clone(),
-            weights: self.weight_bytes(),
-            state: self.total_bytes() - self.weight_bytes(),
-            context: self.context(),
-            available: self.available,
-        })
+        Err(Error::NotFinite { path: self.path.clone(), position })
     }
 
     /// Refuses a prompt of this many tokens if it is empty or longer than the context.
@@ -163,6 +192,11 @@ impl Setup {
     /// The most tokens in a step.
     pub fn step_rows(&self) -> usize {
         self.settings.max_rows
+    }
+
+    /// The most requests that run at once. Later ones wait.
+    pub fn most_running(&self) -> usize {
+        MOST_RUNNING.min(self.step_rows())
     }
 
     /// The format of keys and values.
@@ -201,7 +235,21 @@ impl Setup {
         self.weight_bytes().saturating_add(state)
     }
 
-    /// The memory that is then still free.
+    /// The most memory that checkpoints hold.
+    pub fn checkpoint_budget(&self) -> usize {
+        let half = || self.available.saturating_sub(self.weight_bytes()) / 2;
+        self.checkpoint_bytes.unwrap_or_else(half)
+    }
+
+    /// The most memory for checkpoints and running requests together: what the weights leave, less
+    /// a twentieth of the whole if that can be spared.
+    pub fn state_budget(&self) -> usize {
+        let weights = self.weight_bytes();
+        let most = (self.available - self.available / 20).max(self.total_bytes());
+        (most - weights).max(self.checkpoint_budget())
+    }
+
+    /// The memory that is still free when every sequence has filled its context.
     pub fn spare_bytes(&self) -> usize {
         self.available.saturating_sub(self.total_bytes())
     }

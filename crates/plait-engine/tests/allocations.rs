@@ -1,6 +1,7 @@
-//! A decode step allocates nothing, on any thread: not in the program, the sampler or the text.
+//! A decode step allocates nothing, on any thread: not in the scheduler, the drafter, the
+//! program, the sampler or the text.
 
-use std::{alloc::System, env, path::Path};
+use std::{alloc::System, env, path::Path, sync::Arc};
 
 use plait_engine::{CacheFormat, Engine, Format, Model, Options, Request, Sampling, Setup};
 use plait_plan::PAGE_ENTRIES;
@@ -28,36 +29,56 @@ fn main() {
     };
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures");
     let folders = fixtures.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut drafted = 0;
     for path in folders.filter(|path| path.is_dir()) {
         let options = Options { threads: Some(2), ..Options::default() };
         let model = Model::open(&path).unwrap();
-        decode(&model, &options, Sampling::GREEDY);
-        decode(&model, &Options { exact: true, ..options.clone() }, sampled);
+        drafted += decode(&model, &options, Sampling::GREEDY);
+        drafted += decode(&model, &Options { exact: true, ..options.clone() }, sampled);
         let options = Options { cache: Some(CacheFormat::Q8), ..options };
-        decode(&model.quantize(Format::Q4_0).unwrap(), &options, sampled);
+        drafted += decode(&model.quantize(Format::Q4_0).unwrap(), &options, sampled);
     }
+    assert!(drafted > 0, "no step had a draft");
     println!("test decoding_allocates_nothing ... ok");
 }
 
-/// Decodes across the end of a page.
-fn decode(model: &Model, options: &Options, sampling: Sampling) {
+/// Decodes two requests across the end of a page, as far as the first one's end.
+fn decode(model: &Model, options: &Options, sampling: Sampling) -> usize {
     const STEPS: usize = 8;
     let mut engine = Engine::new(Setup::new(model, options).unwrap()).unwrap();
-    let tokenizer = model.tokenizer().unwrap();
-    let request = Request { sampling, max_tokens: Some(STEPS + 1), stop: vec!["no such".into()] };
-    // A random model may well stop early, so try prompts until one goes the whole way.
-    let went_on = (10..30).any(|token| {
-        let (prompt, mut sequence) = (vec![token; PAGE_ENTRIES - STEPS / 2], engine.sequence());
-        let mut reply = engine.reply(&mut sequence, &tokenizer, &prompt, &request).unwrap();
-        while reply.usage().generated == 0 {
-            reply.next_text().unwrap();
-        }
-        let region = Region::new(ALLOCATOR);
-        while reply.next_text().unwrap().is_some() {}
-        let change = region.change();
-        let counts = (change.allocations, change.reallocations);
-        assert_eq!(counts, (0, 0), "{} with {options:?}", model.path().display());
-        reply.usage().generated > STEPS
+    let tokenizer = Some(Arc::new(model.tokenizer().unwrap()));
+    let mut drafted = 0;
+    // A random model may well stop early, so try prompts until a pair goes the whole way.
+    let went_on = (10..40).any(|token| {
+        // The second time, the first replies are there to draft from.
+        (0..2).all(|_| {
+            let ids = [token, token + 100].map(|token| {
+                let request = Request::new(vec![token; PAGE_ENTRIES - STEPS / 2]);
+                let (tokenizer, stop) = (tokenizer.clone(), vec!["no such".into()]);
+                let max_tokens = Some(4 * STEPS);
+                engine.submit(Request { sampling, max_tokens, tokenizer, stop, ..request }).unwrap()
+            });
+            let least = |engine: &Engine| {
+                let [one, other] = ids.map(|id| engine.usage(id).map(|usage| usage.generated));
+                Some(one?.min(other?))
+            };
+            let mut furthest = 0;
+            while let Some(generated) = least(&engine) {
+                let region = Region::new(ALLOCATOR);
+                engine.step(|_, _| {});
+                let change = region.change();
+                // The step that ends a reply makes its checkpoint.
+                if generated > 0 && least(&engine).is_some() {
+                    let counts = (change.allocations, change.reallocations);
+                    assert_eq!(counts, (0, 0), "{} with {options:?}", model.path().display());
+                    drafted += engine.usage(ids[0]).unwrap().drafted;
+                    furthest = least(&engine).unwrap();
+                }
+            }
+            while engine.step(|_, _| {}) {}
+            furthest > STEPS
+        })
     });
     assert!(went_on, "{} never reached the next page", model.path().display());
+    drafted
 }

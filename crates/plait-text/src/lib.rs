@@ -8,7 +8,7 @@ mod settings;
 mod stream;
 mod tokenizer;
 
-pub use chat::{ChatOptions, ChatTemplate, FunctionCall, Message, ToolCall};
+pub use chat::{ChatOptions, ChatTemplate, FunctionCall, Message, Prompt, ToolCall, shared_prefix};
 pub use error::{Error, Result};
 pub use sampling::SamplingDefaults;
 pub use stream::TextStream;

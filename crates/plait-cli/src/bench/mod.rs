@@ -1,9 +1,8 @@
-//! `plait bench`, which measures as `llama-bench` does.
+//! `plait bench`, which measures as `llama-bench` and `llama-batched-bench` do.
 
 mod report;
 
 use std::{
-    hint::black_box,
     num::NonZeroUsize,
     time::{Duration, Instant},
 };
@@ -11,7 +10,7 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::Args;
 use plait_engine::{
-    Engine, Model, Options, Recipe, Sampler, Sampling, Sequence, Stage, StageTimes, Work,
+    Engine, Event, Model, Options, Recipe, Request, Sequence, Speculation, Stage, StageTimes, Work,
 };
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
@@ -28,6 +27,9 @@ pub struct Arguments {
     /// Tokens already in the context when each part starts
     #[arg(long, value_name = "N", default_value_t = 0)]
     depth: usize,
+    /// Run N sequences at once, each decoding after its own prompt; speeds are their total
+    #[arg(long, value_name = "N")]
+    sequences: Option<NonZeroUsize>,
     /// How many times to run each part
     #[arg(long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
@@ -43,7 +45,10 @@ pub struct Arguments {
 
 /// The timings of prefill or of decode.
 struct Part {
+    /// Of all sequences together.
     tokens: usize,
+    /// The tokens that each sequence starts from.
+    depth: usize,
     /// The time of each repetition.
     times: Vec<Duration>,
     /// The time in each stage, over all repetitions.
@@ -62,85 +67,118 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         None => Model::open(path)?,
     };
     let model = arguments.model.quantized(model)?;
-    let (options, needed) =
-        (arguments.model.engine.options()?, depth.saturating_add(prompt.max(generate)));
-    let context = options.context.or(Some(needed));
-    let sequences = Some(if depth > 0 { 2 } else { 1 });
-    let setup = load::fit(&model, &Options { context, sequences, ..options })?;
-    setup.check_prompt(needed)?;
-    let engine = Engine::new(setup)?;
+    let sequences = arguments.sequences.map_or(1, NonZeroUsize::get);
+    let lead = if arguments.sequences.is_some() { prompt } else { 0 };
+    let needed = depth.saturating_add(prompt.max(lead.saturating_add(generate)));
+    let options = arguments.model.engine.options()?;
+    let context = options.context.unwrap_or(needed);
+    ensure!(needed <= context, "the run needs {needed} tokens, more than the context of {context}");
+    let options = Options {
+        // The last token that is sampled takes a place too.
+        context: Some(context.max(needed.saturating_add(1))),
+        sequences: Some(sequences.saturating_mul(if depth + lead > 0 { 2 } else { 1 })),
+        ..options
+    };
+    let setup = load::fit(&model, &options)?;
+    let most = setup.most_running();
+    ensure!(sequences <= most, "--sequences is {sequences}, but at most {most} run at once");
+    let mut engine = Engine::new(setup)?;
+    engine.speculate(Speculation::Off, None)?;
     let load = start.elapsed();
 
-    let mut bench = Bench {
-        sampler: Sampler::new(Sampling::GREEDY, model.vocabulary(), &[])?,
-        random: Xoshiro256PlusPlus::seed_from_u64(0),
-        model: &model,
-        engine,
-    };
+    let mut starts: Vec<_> = (0..sequences).map(|_| engine.sequence()).collect();
+    let random = Xoshiro256PlusPlus::seed_from_u64(0);
+    let mut bench = Bench { model: &model, engine, random };
     // A first pass touches every buffer.
-    bench.time(
-        &mut bench.engine.sequence(),
-        prompt.min(bench.engine.setup().step_rows()),
-        prompt,
-    )?;
-    bench.time(&mut bench.engine.sequence(), generate.min(1), 1)?;
-    let mut filled = bench.engine.sequence();
-    bench.time(&mut filled, depth, depth)?;
+    let first_step = bench.engine.setup().step_rows().div_ceil(sequences);
+    bench.measure(&starts, Shape::prefill(prompt.min(first_step)), 1)?;
+    bench.measure(&starts, Shape::decode(generate.min(1)), 1)?;
     let repetitions = arguments.repetitions.get();
-    let prefill = bench.measure(&filled, prompt, prompt, repetitions)?;
-    let decode = bench.measure(&filled, generate, 1, repetitions)?;
+    bench.fill(&mut starts, depth)?;
+    let prefill = bench.measure(&starts, Shape::prefill(prompt), repetitions)?;
+    bench.fill(&mut starts, if generate > 0 { lead } else { 0 })?;
+    let decode = bench.measure(&starts, Shape::decode(generate), repetitions)?;
     Ok(report::print(arguments, bench.engine.setup(), load, [prefill, decode])?)
+}
+
+/// What each sequence does in a timed part: it reads `at_once` tokens and samples, so many times.
+#[derive(Clone, Copy)]
+struct Shape {
+    at_once: usize,
+    samples: usize,
+}
+
+impl Shape {
+    fn prefill(tokens: usize) -> Self {
+        Self { at_once: tokens, samples: 1 }
+    }
+
+    fn decode(tokens: usize) -> Self {
+        Self { at_once: 1, samples: tokens }
+    }
 }
 
 struct Bench<'a> {
     model: &'a Model,
     engine: Engine,
-    sampler: Sampler,
     random: Xoshiro256PlusPlus,
 }
 
 impl Bench<'_> {
-    /// Times each repetition from its own copy of `start`.
+    fn draw(&mut self, tokens: usize) -> Vec<u32> {
+        let vocabulary = self.model.plan().vocabulary() as u32;
+        (0..tokens).map(|_| self.random.random_range(0..vocabulary)).collect()
+    }
+
+    fn fill(&mut self, starts: &mut [Sequence], tokens: usize) -> Result<()> {
+        for start in starts.iter_mut().filter(|_| tokens > 0) {
+            let tokens = self.draw(tokens);
+            self.engine.read(start, &tokens, 0)?;
+        }
+        Ok(())
+    }
+
+    /// Times each repetition from its own copies of `starts`.
     fn measure(
         &mut self,
-        start: &Sequence,
-        tokens: usize,
-        at_once: usize,
+        starts: &[Sequence],
+        shape: Shape,
         repetitions: usize,
     ) -> Result<Option<Part>> {
+        let tokens = starts.len() * shape.at_once * shape.samples;
         if tokens == 0 {
             return Ok(None);
         }
         self.engine.take_times();
-        let times = (0..repetitions).map(|_| {
-            let mut sequence = self.engine.fork(start)?;
-            self.time(&mut sequence, tokens, at_once)
-        });
-        let times = times.collect::<Result<_>>()?;
-        let work = Stage::ALL.map(|stage| self.work(stage, at_once) * (tokens / at_once));
-        Ok(Some(Part { tokens, times, stages: self.engine.take_times(), work }))
+        let times = (0..repetitions).map(|_| self.time(starts, shape)).collect::<Result<_>>()?;
+        let work = |stage| self.work(stage, starts.len(), shape.at_once) * shape.samples;
+        let (work, depth) = (Stage::ALL.map(work), starts[0].tokens().len());
+        Ok(Some(Part { tokens, depth, times, stages: self.engine.take_times(), work }))
     }
 
-    /// Reads random tokens, and samples after every `at_once` of them. What is sampled is not fed
-    /// back, since a model that repeats itself would keep meeting the same experts.
-    fn time(&mut self, sequence: &mut Sequence, tokens: usize, at_once: usize) -> Result<Duration> {
-        let vocabulary = self.model.plan().vocabulary() as u32;
-        let tokens: Vec<u32> =
-            (0..tokens).map(|_| self.random.random_range(0..vocabulary)).collect();
-        let start = Instant::now();
-        for mut unread in tokens.chunks(at_once.max(1)) {
-            while !unread.is_empty() {
-                black_box(self.engine.advance(sequence, &mut unread, &mut self.sampler)?);
-            }
+    /// Random tokens take the place of those sampled, since a model that repeats itself would keep
+    /// meeting the same experts.
+    fn time(&mut self, starts: &[Sequence], Shape { at_once, samples }: Shape) -> Result<Duration> {
+        for start in starts {
+            let request = Request::new([start.tokens(), &self.draw(at_once)].concat());
+            let request =
+                Request { max_tokens: Some(samples), forced: self.draw(samples), ..request };
+            self.engine.submit_from(start, request)?;
         }
-        Ok(start.elapsed())
+        let (start, mut failure) = (Instant::now(), None);
+        while self.engine.step(|_, event| {
+            if let Event::Failed(error) = event {
+                failure = Some(error);
+            }
+        }) {}
+        failure.map_or(Ok(start.elapsed()), |error| Err(error.into()))
     }
 
-    /// The work of reading `tokens` tokens and sampling once.
-    fn work(&self, stage: Stage, tokens: usize) -> Work {
-        let rows = self.engine.setup().step_rows();
+    /// The work of reading `tokens` tokens of each sequence, and sampling once for each.
+    fn work(&self, stage: Stage, sequences: usize, tokens: usize) -> Work {
+        let (rows, tokens) = (self.engine.setup().step_rows(), sequences * tokens);
         let earlier_steps = (tokens - 1) / rows;
         self.model.work(stage, rows, 0) * earlier_steps
-            + self.model.work(stage, tokens - earlier_steps * rows, 1)
+            + self.model.work(stage, tokens - earlier_steps * rows, sequences)
     }
 }

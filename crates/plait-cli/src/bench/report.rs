@@ -80,10 +80,11 @@ pub(super) fn print(
         row!["device", format!("cpu, {} threads, {}", setup.threads(), setup.instructions())],
         row!["loaded in", format!("{:.2} s", load.as_secs_f64())],
     ];
+    rows.extend(arguments.sequences.map(|sequences| row!["sequences", sequences]));
     rows.extend(peak_memory().map(|peak| row!["peak memory", terminal::size(peak)]));
     for (name, part) in PARTS.into_iter().zip(&parts) {
         let Some(part) = part else { continue };
-        let ((mean, spread), depth) = (part.speed(), arguments.depth);
+        let ((mean, spread), depth) = (part.speed(), part.depth);
         let speed =
             format!("{mean:.2} ± {spread:.2} tokens/s ({} tokens at depth {depth})", part.tokens);
         rows.extend([row![], row![name, speed], row!["", "ms/token", "share", "GOP/s", "GB/s"]]);
@@ -117,6 +118,7 @@ fn object(
         "prompt": arguments.prompt,
         "generate": arguments.generate,
         "depth": arguments.depth,
+        "sequences": arguments.sequences.map_or(1, usize::from),
         "repetitions": arguments.repetitions,
         "load_seconds": load.as_secs_f64(),
         "peak_memory_bytes": peak_memory(),

@@ -31,11 +31,11 @@ impl Chat {
         self.0.exp_string("\n").unwrap();
     }
 
-    /// The tokens that the next reply reused and read.
+    /// The tokens that the next reply cached and read.
     fn usage(&mut self) -> (usize, usize) {
         self.0.exp_string("tokens: ").unwrap();
-        let [reused, read] = [" reused, ", " read"].map(|end| self.0.exp_string(end).unwrap());
-        (reused.parse().unwrap(), read.parse().unwrap())
+        let [cached, read] = [" cached, ", " read"].map(|end| self.0.exp_string(end).unwrap());
+        (cached.parse().unwrap(), read.parse().unwrap())
     }
 
     fn leave(mut self) {
@@ -52,14 +52,14 @@ fn each_turn_reads_only_its_new_tokens() {
     let mut chat = Chat::start(&desk, "\nok<|im_end|>", "--system brief");
     chat.say("first");
     chat.0.exp_string("ok").unwrap();
-    let (reused, first) = chat.usage();
-    assert_eq!(reused, 0);
+    let (cached, first) = chat.usage();
+    assert_eq!(cached, 0);
     chat.say("second");
     assert_eq!(chat.usage().0, first + "ok".len());
     chat.say("/clear");
     // Up twice, past `/clear` and `second`, and once more.
     chat.say("\x1b[A\x1b[A\x1b[A");
-    assert_eq!(chat.usage(), (0, first));
+    assert_eq!(chat.usage(), (first - 1, 1));
     chat.leave();
 }
 

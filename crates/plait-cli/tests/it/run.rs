@@ -4,7 +4,7 @@ use crate::{Desk, Outcome};
 
 fn tokens_read(outcome: Outcome) -> usize {
     let stderr = outcome.succeeds().stderr;
-    stderr.split_once(" reused, ").unwrap().1.split_once(' ').unwrap().0.parse().unwrap()
+    stderr.split_once(" cached, ").unwrap().1.split_once(' ').unwrap().0.parse().unwrap()
 }
 
 #[test]

@@ -40,6 +40,6 @@ fn bits(logits: &[f32]) -> Vec<u32> {
 /// The bits of every position's logits, from an empty sequence.
 fn read_all(engine: &mut Engine, tokens: &[u32], chunk: usize) -> Vec<u32> {
     let mut sequence = engine.sequence();
-    let step = |chunk: &[u32]| bits(engine.step(&mut sequence, chunk, chunk.len()).unwrap());
+    let step = |chunk: &[u32]| bits(engine.read(&mut sequence, chunk, chunk.len()).unwrap());
     tokens.chunks(chunk).flat_map(step).collect()
 }

@@ -1,87 +1,77 @@
-use plait_engine::{Engine, Finish, Options, Request, Sampling, Sequence, Tokenizer, Usage};
+use std::sync::Arc;
 
-use crate::{engine, every_model, model, tokens};
+use plait_engine::{Engine, Error, Event, Finish, Model, Options, Request, Sampling};
 
-fn request(stop: &[&str]) -> Request {
+use crate::{engine, model, tokens};
+
+fn request(model: &Model, prompt: &[u32]) -> Request {
     Request {
         sampling: Sampling { temperature: 1.0, presence_penalty: 0.5, ..Sampling::GREEDY },
         max_tokens: Some(12),
-        stop: stop.iter().map(|&text| text.into()).collect(),
+        tokenizer: Some(Arc::new(model.tokenizer().unwrap())),
+        ..Request::new(prompt)
     }
 }
 
-fn answer(
-    engine: &mut Engine,
-    sequence: &mut Sequence,
-    tokenizer: &Tokenizer,
-    prompt: &[u32],
-    request: &Request,
-) -> (String, Usage, Finish) {
-    let mut reply = engine.reply(sequence, tokenizer, prompt, request).unwrap();
-    let mut whole = String::new();
-    while let Some(text) = reply.next_text().unwrap() {
-        whole += text;
-    }
-    (whole, reply.usage(), reply.finish().unwrap())
-}
-
-#[test]
-fn a_reply_is_the_same_whatever_its_sequence_had_read() {
-    let (prompt, request) = (tokens(30, 0), request(&[]));
-    let parted = [&prompt[..10], &[5]].concat();
-    for model in every_model() {
-        let mut engine = engine(&model, &Options { step_rows: Some(16), ..Options::default() });
-        let tokenizer = model.tokenizer().unwrap();
-        let mut texts = Vec::new();
-        for (earlier, reused) in [(&[][..], 0), (&prompt[..20], 20), (&prompt, 0), (&parted, 0)] {
-            let mut sequence = engine.sequence();
-            for chunk in earlier.chunks(16) {
-                engine.step(&mut sequence, chunk, 0).unwrap();
-            }
-            let (text, usage, _) =
-                answer(&mut engine, &mut sequence, &tokenizer, &prompt, &request);
-            assert_eq!((usage.reused, usage.read), (reused, 30 - reused));
-            texts.push((text, sequence.tokens().to_vec()));
-        }
-        assert!(texts.iter().all(|text| *text == texts[0]), "{texts:?}");
-    }
-}
-
-#[test]
-fn a_cancelled_prefill_keeps_its_work() {
-    let (model, prompt, request) = (model("qwen3_5"), tokens(30, 0), request(&[]));
-    let mut engine = engine(&model, &Options { step_rows: Some(8), ..Options::default() });
-    let (tokenizer, mut sequence) = (model.tokenizer().unwrap(), engine.sequence());
-    let mut cancelled = engine.reply(&mut sequence, &tokenizer, &prompt, &request).unwrap();
-    assert_eq!(cancelled.next_text().unwrap(), Some(""));
-    assert_eq!(answer(&mut engine, &mut sequence, &tokenizer, &prompt, &request).1.reused, 8);
+fn answer(engine: &mut Engine, request: Request) -> (String, Finish) {
+    let mut reply = engine.reply(request).unwrap();
+    (reply.rest().unwrap(), reply.finish().unwrap())
 }
 
 #[test]
 fn a_stop_text_ends_the_reply_and_is_left_out() {
-    let (model, prompt) = (model("qwen3"), tokens(9, 1));
-    let mut engine = engine(&model, &Options::default());
-    let (tokenizer, mut sequence) = (model.tokenizer().unwrap(), engine.sequence());
-    let mut answer = |stop| answer(&mut engine, &mut sequence, &tokenizer, &prompt, &request(stop));
-    let (whole, _, finish) = answer(&[]);
+    let model = model("qwen3");
+    let (mut engine, request) =
+        (engine(&model, &Options::default()), request(&model, &tokens(9, 1)));
+    let (whole, finish) = answer(&mut engine, request.clone());
     assert_eq!(finish, Finish::MaxTokens);
+    // By now the first reply is there to draft from, so the stop may come within a draft.
     let stop: String = whole.chars().skip(4).take(2).collect();
-    let stops = [stop.as_str()];
-    let (cut, _, finish) = answer(&stops);
+    let (cut, finish) = answer(&mut engine, Request { stop: vec![stop.clone()], ..request });
     assert_eq!((cut.as_str(), finish), (whole.split_once(&stop).unwrap().0, Finish::Stop));
 }
 
 #[test]
-fn a_refused_step_changes_nothing() {
-    let model = model("llama");
-    let options = Options { context: Some(4), ..Options::default() };
-    let [mut engine, mut other] = [(); 2].map(|()| engine(&model, &options));
+fn requests_that_cannot_be_answered_are_refused_at_once() {
+    let mut engine = engine(&model("llama"), &Options { context: Some(8), ..Options::default() });
+    let fine = Request::new(tokens(4, 0));
+    for (request, words) in [
+        (Request::new(vec![]), "empty"),
+        (Request::new(tokens(9, 0)), "9 tokens"),
+        (Request::new(vec![5, 9999]), "9999"),
+        (Request { forced: vec![9999], ..fine.clone() }, "9999"),
+        (Request { stop: vec!["x".into()], ..fine.clone() }, "tokenizer"),
+    ] {
+        let message = engine.submit(request).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+    assert!(!engine.step(|_, event| panic!("{event:?}")));
+    // A stream would swallow another request's events.
+    engine.submit(fine.clone()).unwrap();
+    assert!(matches!(engine.reply(fine), Err(Error::Busy(1))));
+}
+
+#[test]
+fn a_request_for_no_tokens_only_reads_its_prompt() {
+    let (mut engine, prompt) = (engine(&model("rwkv7"), &Options::default()), tokens(30, 0));
+    engine.submit(Request { max_tokens: Some(0), ..Request::new(&prompt[..]) }).unwrap();
+    while engine.step(|_, event| assert!(!matches!(event, Event::Token { .. }))) {}
+    assert_eq!(engine.restore(&tokens(40, 0)).unwrap().tokens(), prompt);
+}
+
+#[test]
+fn a_refused_read_changes_nothing() {
+    let options = Options { context: Some(4), step_rows: Some(1), ..Options::default() };
+    let mut engine = engine(&model("llama"), &options);
     let mut sequence = engine.sequence();
-    engine.step(&mut sequence, &[5, 6, 7], 0).unwrap();
-    assert!(engine.step(&mut sequence, &[8, 9], 0).is_err());
-    assert!(engine.step(&mut sequence, &[9999], 0).is_err());
-    assert!(other.step(&mut sequence, &[8], 0).is_err() && other.fork(&sequence).is_err());
-    engine.step(&mut sequence, &[8], 0).unwrap();
+    engine.read(&mut sequence, &[5, 6], 0).unwrap();
+    assert!(engine.read(&mut sequence, &[7, 8, 9], 0).is_err());
+    assert!(engine.read(&mut sequence, &[7, 9999], 0).is_err());
+    assert!(engine.read(&mut sequence, &[7, 8], 2).is_err());
+    assert!(engine.rewind(&mut sequence, 3).is_err());
+    assert!(engine.submit_from(&sequence, Request::new(vec![5, 7, 7])).is_err());
+    assert!(matches!(engine.save(&sequence), Err(Error::Unchecked)));
+    engine.read(&mut sequence, &[7, 8], 1).unwrap();
     assert_eq!(sequence.tokens(), [5, 6, 7, 8]);
 }
 
@@ -90,7 +80,9 @@ fn a_sequence_stays_with_the_engine_that_made_it() {
     let model = model("llama");
     let [mut engine, mut other] = [(); 2].map(|()| engine(&model, &Options::default()));
     let mut sequence = engine.sequence();
-    assert!(other.step(&mut sequence, &[8], 0).is_err());
+    engine.read(&mut sequence, &[8], 1).unwrap();
+    assert!(other.read(&mut sequence, &[8], 0).is_err() && other.fork(&sequence).is_err());
+    assert!(other.save(&sequence).is_err() && other.rewind(&mut sequence, 0).is_err());
     drop(sequence);
-    engine.step(&mut engine.sequence(), &[8], 0).unwrap();
+    assert_eq!(engine.memory_use().state, 0);
 }

@@ -50,11 +50,11 @@ fn forks_skipped_rows_and_reused_memory_change_no_bit() {
         let mut engine = engine(&model, &options);
         let cold = read_all(&mut engine, &tokens, 80);
         let mut trunk = engine.sequence();
-        engine.step(&mut trunk, &tokens[..70], 0).unwrap();
+        engine.read(&mut trunk, &tokens[..70], 0).unwrap();
         let mut branch = engine.fork(&trunk).unwrap();
-        engine.step(&mut trunk, &detour, 1).unwrap();
+        engine.read(&mut trunk, &detour, 1).unwrap();
         drop(trunk);
-        let logits = bits(engine.step(&mut branch, &tokens[70..], 3).unwrap());
+        let logits = bits(engine.read(&mut branch, &tokens[70..], 3).unwrap());
         assert!(logits == cold[77 * model.vocabulary()..], "{:?} with {options:?}", model.path());
         assert_eq!(branch.tokens(), tokens);
     }

@@ -3,6 +3,7 @@
 mod guard;
 mod jinja;
 mod message;
+mod prompt;
 mod python;
 
 use plait_weights::Checkpoint;
@@ -11,6 +12,7 @@ use serde_json::{Map, Value, json};
 use self::guard::Guard;
 use self::jinja::Jinja;
 pub use self::message::{ChatOptions, FunctionCall, Message, ToolCall};
+pub use self::prompt::{Prompt, shared_prefix};
 use crate::settings::{architecture, is_gguf, is_rwkv, sidecar};
 use crate::{Error, Result, Tokenizer};
 
