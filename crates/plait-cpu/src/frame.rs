@@ -178,6 +178,21 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// Entries in one page of a log, unless the row's draft wrote some of them.
+    ///
+    /// # Safety
+    /// The job must not append.
+    pub unsafe fn entries(
+        &self,
+        row: usize,
+        log: LogId,
+        entries: Range<usize>,
+    ) -> Option<&'a [u8]> {
+        let is_stored = self.draft_entry(row, log, entries.end - 1).is_none();
+        // SAFETY: nothing else writes to entries.
+        is_stored.then(|| unsafe { self.block(self.state(row).entries(log, entries)) })
+    }
+
     /// The entry of a log that a row writes.
     ///
     /// # Safety

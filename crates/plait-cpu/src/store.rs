@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use memmap2::MmapMut;
 use plait_plan::{Op, Plan, Result};
-use plait_weights::Matrix;
 
 use crate::{
     buffer::{Disjoint, nth, reserve},
-    matmul::{self, Tiled, Weights},
+    matmul::{Tiled, Weights},
     simd::{CACHE_LINE, Simd},
     workspace::Workers,
 };
@@ -27,13 +26,11 @@ pub struct Placement {
     /// Per node: a table, a product's groups, or each expert's gate, up and down.
     nodes: Vec<Vec<Entry>>,
     packed_bytes: usize,
-    /// Of matrices that stay as stored, but that every token reads.
-    stored_bytes: usize,
 }
 
 impl Placement {
     pub fn new<S: Simd>(s: S, plan: &Plan, exact: bool, stream_experts: bool) -> Self {
-        let mut this = Self { nodes: Vec::new(), packed_bytes: 0, stored_bytes: 0 };
+        let mut this = Self { nodes: Vec::new(), packed_bytes: 0 };
         for node in plan.nodes() {
             let matrices = match &node.op {
                 Op::Linear { weights, groups } => {
@@ -49,7 +46,7 @@ impl Placement {
             };
             let entries = matrices.into_iter().map(|matrix| {
                 let tiled = Tiled::new(s, matrix, exact);
-                Entry { place: if mapped { None } else { this.place(&tiled) }, tiled }
+                Entry { place: (!mapped).then(|| this.place(&tiled)), tiled }
             });
             let entries = entries.collect();
             this.nodes.push(entries);
@@ -58,14 +55,10 @@ impl Placement {
         this
     }
 
-    fn place(&mut self, Tiled { matrix, blocks, block_bytes, .. }: &Tiled) -> Option<Range<usize>> {
-        if matmul::is_grid(matrix.format()) {
-            self.stored_bytes += matrix.bytes();
-            return None;
-        }
+    fn place(&mut self, tiled: &Tiled) -> Range<usize> {
         let start = self.packed_bytes.next_multiple_of(CACHE_LINE);
-        self.packed_bytes = start + blocks * block_bytes;
-        Some(start..self.packed_bytes)
+        self.packed_bytes = start + tiled.blocks * tiled.block_bytes;
+        start..self.packed_bytes
     }
 
     fn share_tied_tables(&mut self, plan: &Plan) {
@@ -79,19 +72,11 @@ impl Placement {
 
     /// The memory that the weights will hold.
     pub fn resident_bytes(&self) -> usize {
-        self.packed_bytes + self.stored_bytes
+        self.packed_bytes
     }
 
-    pub fn pack<S: Simd>(mut self, s: S, plan: &Plan, workers: &mut Workers<S>) -> Result<Store> {
+    pub fn pack<S: Simd>(self, s: S, plan: &Plan, workers: &mut Workers<S>) -> Result<Store> {
         let mut memory = reserve(self.packed_bytes)?;
-        // Grid matrices are read at every step, so those that a file does not hold are made once.
-        for (entries, node) in self.nodes.iter_mut().zip(plan.nodes()) {
-            for entry in entries.iter_mut().filter(|_| !matches!(node.op, Op::Embed(_))) {
-                if matmul::is_grid(entry.tiled.matrix.format()) {
-                    entry.tiled.matrix = stored(&entry.tiled.matrix)?;
-                }
-            }
-        }
         let products = self.nodes.iter().zip(plan.nodes());
         let products = products.filter(|(_, node)| !matches!(node.op, Op::Embed(_)));
         let mut pieces = Vec::new();
@@ -121,15 +106,6 @@ impl Placement {
         }
         Ok(Store { nodes: self.nodes, memory })
     }
-}
-
-fn stored(matrix: &Matrix) -> Result<Matrix> {
-    if matrix.is_stored() {
-        return Ok(matrix.clone());
-    }
-    let (rows, mut bytes) = (matrix.rows(), Vec::new());
-    matrix.read_rows(0..rows, &mut bytes);
-    Ok(Matrix::from_bytes(matrix.name(), matrix.format(), rows, matrix.columns(), bytes)?)
 }
 
 /// The weights, ready for the kernels.

@@ -90,13 +90,13 @@ impl State {
     /// Where an entry of a log is stored.
     #[inline]
     pub fn entry(&self, log: LogId, index: usize) -> Block {
-        self.entries(log.0, index..index + 1)
+        self.entries(log, index..index + 1)
     }
 
-    /// Entries that lie in one page.
+    /// Where some entries that lie in one page are stored.
     #[inline]
-    fn entries(&self, log: usize, entries: Range<usize>) -> Block {
-        let pages = &self.logs[log];
+    pub fn entries(&self, log: LogId, entries: Range<usize>) -> Block {
+        let pages = &self.logs[log.0];
         let page = pages.live[entries.start / PAGE_ENTRIES - pages.freed];
         let (first, bytes) = (entries.start % PAGE_ENTRIES, page.bytes / PAGE_ENTRIES);
         page.part(first * bytes..(first + entries.len()) * bytes)
@@ -185,7 +185,7 @@ impl State {
         layout.logs.iter().enumerate().flat_map(move |(index, (log, _))| {
             by_page(log.still_visible(since..self.position)).map(move |(page, within)| {
                 self.entries(
-                    index,
+                    LogId(index),
                     page * PAGE_ENTRIES + within.start..page * PAGE_ENTRIES + within.end,
                 )
             })

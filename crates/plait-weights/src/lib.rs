@@ -18,6 +18,6 @@ mod tensor;
 pub use checkpoint::{Checkpoint, Container};
 pub use error::{Error, Result};
 pub use file::{MappedFile, Stamp};
-pub use format::{Format, Levels, Scheme, Strip};
+pub use format::{Format, Grid, Levels, Points, Scheme, Strip};
 pub use matrix::Matrix;
 pub use tensor::Tensor;

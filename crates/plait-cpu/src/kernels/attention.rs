@@ -208,11 +208,11 @@ impl<'a> Job<'a> {
         let head = nth(group.kv_head, self.frame.layout.log(id).0.width / self.op.kv_heads);
         let columns = head.start..width.map_or(head.end, |width| head.start + width);
         match source.visible {
-            Visible::All => Tile::new(self.frame, (row, id), numbers, columns, |number| number),
+            Visible::All => Tile::of_run(self.frame, (row, id), numbers, columns),
             Visible::Selected(run) => {
                 let runs = self.selection(row);
                 let entry = |number: usize| runs[number / run] as usize * run + number % run;
-                Tile::new(self.frame, (row, id), numbers, columns, entry)
+                Tile::of_picks(self.frame, (row, id), numbers, columns, entry)
             }
         }
     }
@@ -246,7 +246,7 @@ impl<'a> Job<'a> {
             let base = numbers.start / TILE * TILE;
             let values =
                 self.tile(group, source, (source.values, Some(self.op.value_width)), numbers);
-            keys.score(s, queries, &values, columns, scores);
+            keys.score(s, queries, Some(&values), columns, scores);
             s.vectorize(
                 #[inline(always)]
                 || {
@@ -261,10 +261,7 @@ impl<'a> Job<'a> {
                 },
             );
             let (next, sums) = (next.as_ref().map(|(keys, _)| keys), &mut *softmaxes.sums);
-            s.vectorize(
-                #[inline(always)]
-                || values.mix(s, (scores, kept), next, columns, bytemuck::cast_slice_mut(sums)),
-            );
+            values.mix(s, (scores, kept), next, columns, bytemuck::cast_slice_mut(sums));
         }
     }
 }

@@ -111,12 +111,12 @@ fn score<S: Simd>(
     let input =
         |index: usize| &frame.input(node, index)[nth(row, frame.plan.width(node.inputs[index]))];
     let dots = dots.take::<[f32; TILE]>(input(0).len() / width);
-    let tile = |entries| Tile::new(frame, (row, op.keys), entries, 0..width, |entry| entry);
+    let tile = |entries| Tile::of_run(frame, (row, op.keys), entries, 0..width);
     let mut tiles = cut(entries, TILE).map(tile);
     let mut next = tiles.next();
     for out in out.chunks_mut(TILE) {
         let Some(keys) = std::mem::replace(&mut next, tiles.next()) else { break };
-        keys.score(s, input(0), next.as_ref().unwrap_or(&keys), columns, dots);
+        keys.score(s, input(0), next.as_ref(), columns, dots);
         s.vectorize(
             #[inline(always)]
             || match op.ranking {

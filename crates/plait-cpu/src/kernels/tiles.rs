@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use bytemuck::cast;
-use plait_plan::{CacheFormat, LogId};
+use plait_plan::{CacheFormat, LogId, PAGE_ENTRIES};
 
 use crate::{
     buffer::{Buffer, nth},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Entries in a tile.
-pub const TILE: usize = 64;
+pub const TILE: usize = PAGE_ENTRIES;
 
 /// One head's columns in up to a tile of entries.
 pub struct Tile<'a> {
@@ -34,61 +34,119 @@ pub fn cut(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize
     pieces.map(move |piece| range.start.max(piece * size)..range.end.min((piece + 1) * size))
 }
 
+/// Evaluates `$body` in a kernel of its own, in which `$load(slot, offset)` gives a vector of an
+/// entry, starting `offset` into the head and padded with zeros.
+macro_rules! with_loader {
+    ($tile:expr, $s:expr, |$load:ident| $body:expr) => {{
+        let (tile, s) = ($tile, $s);
+        let Range { start, end } = tile.columns;
+        let is_whole = start.is_multiple_of(block_rows::<S>()) && end.is_multiple_of(block_rows::<S>());
+        match tile.format {
+            CacheFormat::F16 if is_whole => with_loader!(@ s, $load, $body, |slot, offset| {
+                s.load_f16(&tile.entries[slot % TILE][2 * (start + offset)..])
+            }),
+            CacheFormat::F32 if is_whole => with_loader!(@ s, $load, $body, |slot, offset| {
+                cast(s.load_word(&tile.entries[slot % TILE][4 * (start + offset)..], 0))
+            }),
+            CacheFormat::Q8 if is_whole => with_loader!(@ s, $load, $body, |slot, offset| {
+                let (entry, column) = (tile.entries[slot % TILE], start + offset);
+                let (codes, scales) = CacheFormat::q8_parts(entry, tile.entry_width);
+                let scale = [scales[column / CacheFormat::Q8_GROUP]; MAX_LANES];
+                s.mul(s.to_float(s.load_i8(&codes[column..])), s.load_f16(bytemuck::cast_slice(&scale)))
+            }),
+            _ => with_loader!(@ s, $load, $body, |slot, offset| {
+                s.load(&tile.ragged(slot, start + offset..start + offset + S::LANES))
+            }),
+        }
+    }};
+    (@ $s:ident, $load:ident, $body:expr, |$slot:ident, $offset:ident| $vector:block) => {
+        $s.vectorize(
+            #[inline(always)]
+            || {
+                let $load = inlined(
+                    #[inline(always)]
+                    |$slot, $offset| $vector,
+                );
+                $body
+            },
+        )
+    };
+}
+
+/// Lets a closure carry an attribute.
+#[inline(always)]
+fn inlined<V, F: Fn(usize, usize) -> V + Copy>(closure: F) -> F {
+    closure
+}
+
 impl<'a> Tile<'a> {
-    /// A log's entries as a row sees them: `entry` gives the index of each of some `numbers`, which
-    /// lie in one tile. The job must not be one that appends.
-    pub fn new(
+    /// Some entries of a log that lie in one tile, as a row sees them.
+    pub fn of_run(
+        frame: &Frame<'a>,
+        (row, id): (usize, LogId),
+        entries: Range<usize>,
+        columns: Range<usize>,
+    ) -> Self {
+        // SAFETY: only row-wise jobs append, and they make no tiles.
+        let Some(page) = (unsafe { frame.entries(row, id, entries.clone()) }) else {
+            return Self::of_picks(frame, (row, id), entries, columns, |entry| entry);
+        };
+        let (first, bytes) = (entries.start, page.len() / entries.len());
+        Self::new(frame, id, entries, columns, |entry| &page[nth(entry - first, bytes)])
+    }
+
+    /// The same, where `entry` gives the index in the log for each of some `numbers`.
+    pub fn of_picks(
         frame: &Frame<'a>,
         (row, id): (usize, LogId),
         numbers: Range<usize>,
         columns: Range<usize>,
         entry: impl Fn(usize) -> usize,
     ) -> Self {
+        // SAFETY: only row-wise jobs append, and they make no tiles.
+        Self::new(frame, id, numbers, columns, |number| unsafe {
+            frame.entry(row, id, entry(number))
+        })
+    }
+
+    fn new(
+        frame: &Frame,
+        id: LogId,
+        numbers: Range<usize>,
+        columns: Range<usize>,
+        entry: impl Fn(usize) -> &'a [u8],
+    ) -> Self {
         let (base, (log, format)) = (numbers.start / TILE * TILE, frame.layout.log(id));
-        let entries = std::array::from_fn(|slot| {
-            let number = (base + slot).clamp(numbers.start, numbers.end - 1);
-            // SAFETY: only row-wise jobs append, and they make no tiles.
-            unsafe { frame.entry(row, id, entry(number)) }
-        });
-        let slots = numbers.start - base..numbers.end - base;
+        let (slots, mut entries) =
+            (numbers.start - base..numbers.end - base, [entry(numbers.start); TILE]);
+        for (slot, number) in entries[slots.clone()].iter_mut().zip(numbers) {
+            *slot = entry(number);
+        }
         Self { entries, slots, format, entry_width: log.width, columns }
     }
 
-    /// A vector of one entry, starting `offset` into the head and padded with zeros.
-    #[inline(always)]
-    fn load<S: Simd>(&self, s: S, slot: usize, offset: usize) -> S::F {
-        let (entry, column) = (self.entries[slot], self.columns.start + offset);
-        let whole = column + S::LANES <= self.columns.end;
-        match self.format {
-            CacheFormat::F16 if whole => s.load_f16(&entry[2 * column..]),
-            CacheFormat::F32 if whole => cast(s.load_word(&entry[4 * column..], 0)),
-            CacheFormat::Q8 if whole && column.is_multiple_of(S::LANES) => {
-                let (codes, scales) = CacheFormat::q8_parts(entry, self.entry_width);
-                let scale = [scales[column / CacheFormat::Q8_GROUP]; MAX_LANES];
-                let scale = s.load_f16(bytemuck::cast_slice(&scale));
-                s.mul(s.to_float(s.load_i8(&codes[column..])), scale)
-            }
-            _ => s.load(&self.ragged(entry, column..column + S::LANES)),
-        }
-    }
-
-    #[cold]
-    fn ragged(&self, entry: &[u8], columns: Range<usize>) -> [f32; MAX_LANES] {
+    #[inline(never)]
+    fn ragged(&self, slot: usize, columns: Range<usize>) -> [f32; MAX_LANES] {
         let columns = columns.start.min(self.columns.end)..columns.end.min(self.columns.end);
-        let mut values = [0.0; MAX_LANES];
-        self.format.decode(entry, self.entry_width, columns.clone(), &mut values[..columns.len()]);
+        let (mut values, len) = ([0.0; MAX_LANES], columns.len());
+        self.format.decode(self.entries[slot], self.entry_width, columns, &mut values[..len]);
         values
     }
 
-    /// Fetches the head's part of one entry.
+    /// A function that fetches the head's part of one more entry at each call.
     #[inline(always)]
-    fn prefetch(&self, slot: usize) {
-        let bytes = |columns| self.format.entry_bytes(2 * columns) / 2;
-        let start = match self.format {
-            CacheFormat::Q8 => self.columns.start,
-            _ => bytes(self.columns.start),
-        };
-        prefetch(self.entries[slot], start, bytes(self.columns.len()).div_ceil(CACHE_LINE));
+    fn fetcher(tile: Option<&Self>) -> impl FnMut() {
+        let (mut entries, mut bytes) = ([].iter(), 0..0);
+        if let Some(tile) = tile {
+            let size = tile.format.entry_bytes(CacheFormat::Q8_GROUP) / CacheFormat::Q8_GROUP;
+            entries = tile.entries[tile.slots.clone()].iter();
+            bytes = tile.columns.start * size..tile.columns.end * size;
+        }
+        move || {
+            if let Some(entry) = entries.next() {
+                prefetch(entry, bytes.start, bytes.len().div_ceil(CACHE_LINE));
+            }
+        }
     }
 
     /// Writes each query's dot product with each entry. Meanwhile it fetches the tile that is read
@@ -97,93 +155,85 @@ impl<'a> Tile<'a> {
         &self,
         s: S,
         queries: &[f32],
-        next: &Tile,
-        buffer: &mut Buffer,
-        scores: &mut [[f32; TILE]],
-    ) {
-        s.vectorize(
-            #[inline(always)]
-            || self.score_inline(s, queries, next, buffer, scores),
-        );
-    }
-
-    #[inline(always)]
-    fn score_inline<S: Simd>(
-        &self,
-        s: S,
-        queries: &[f32],
-        next: &Tile,
+        next: Option<&Self>,
         buffer: &mut Buffer,
         scores: &mut [[f32; TILE]],
     ) {
         let (width, lanes) = (self.columns.len(), block_rows::<S>());
         let columns = buffer.take::<Pair<S::F>>(width.next_multiple_of(S::LANES));
+        let (mut fetch, fetches) =
+            (Self::fetcher(next), lanes.div_ceil(PANELS * width.div_ceil(S::LANES)));
         for block in self.slots.start / lanes..self.slots.end.div_ceil(lanes) {
-            let mut fetched = block * lanes;
-            let share = lanes.div_ceil(PANELS * width.div_ceil(S::LANES));
-            for panel in 0..PANELS {
+            with_loader!(self, s, |load| for panel in 0..PANELS {
                 for (index, out) in columns.chunks_exact_mut(S::LANES).enumerate() {
                     let mut square = [s.splat_int(0); MAX_LANES];
-                    for (lane, vector) in square[..S::LANES].iter_mut().enumerate() {
-                        let slot = block * lanes + panel * S::LANES + lane;
-                        *vector = cast(self.load(s, slot % TILE, index * S::LANES));
+                    for lane in 0..S::LANES {
+                        square[lane] = cast::<S::F, _>(load(
+                            block * lanes + panel * S::LANES + lane,
+                            index * S::LANES,
+                        ));
                     }
                     s.transpose(&mut square);
-                    for (out, &column) in out.iter_mut().zip(&square) {
-                        out[panel] = cast(column);
+                    for lane in 0..S::LANES {
+                        out[lane][panel] = cast(square[lane]);
                     }
-                    for _ in 0..share {
-                        next.prefetch(fetched % TILE);
-                        fetched += 1;
-                    }
-                }
-            }
-            for_each_tile!(S::TILE_ROWS, scores.len(), |first, T| {
-                let totals = multiply(s, &columns[..width], [[s.splat(0.0); PANELS]; T], |row| {
-                    &queries[nth(first + row, width)]
-                });
-                for (scores, totals) in scores[first..].iter_mut().zip(&totals) {
-                    scores[nth(block, lanes)].copy_from_slice(bytemuck::cast_slice(totals));
+                    (0..fetches).for_each(|_| fetch());
                 }
             });
+            s.vectorize(
+                #[inline(always)]
+                || {
+                    for_each_tile!(S::TILE_ROWS, scores.len(), |first, T| {
+                        let (columns, zeros) = (&columns[..width], [[s.splat(0.0); PANELS]; T]);
+                        let totals =
+                            multiply(s, columns, zeros, |row| &queries[nth(first + row, width)]);
+                        for (scores, totals) in scores[first..].iter_mut().zip(&totals) {
+                            scores[nth(block, lanes)].copy_from_slice(bytemuck::cast_slice(totals));
+                        }
+                    })
+                },
+            );
         }
     }
 
     /// Scales each query's row of `sums` by its factor in `kept`, and adds its weighted sum of the
     /// entries. Meanwhile it fetches the tile that is read `next`.
-    #[inline(always)]
     pub fn mix<S: Simd>(
         &self,
         s: S,
         (weights, kept): (&[[f32; TILE]], &[f32]),
-        next: Option<&Tile>,
+        next: Option<&Self>,
         buffer: &mut Buffer,
         sums: &mut [Pair<S::F>],
     ) {
         let (lanes, blocks) = (block_rows::<S>(), sums.len() / weights.len());
         let values = buffer.take::<Pair<S::F>>(self.slots.len());
+        let mut fetch = Self::fetcher(next);
         for block in 0..blocks {
-            for (value, slot) in values.iter_mut().zip(self.slots.clone()) {
-                let offset = block * lanes;
-                *value = [self.load(s, slot, offset), self.load(s, slot, offset + S::LANES)];
-            }
-            if let Some(next) = next {
-                (block * TILE / blocks..(block + 1) * TILE / blocks)
-                    .for_each(|slot| next.prefetch(slot));
-            }
-            for_each_tile!(S::TILE_ROWS, weights.len(), |first, T| {
-                let mut totals = [[s.splat(0.0); PANELS]; T];
-                for (row, totals) in totals.iter_mut().enumerate() {
-                    let (old, kept) =
-                        (sums[(first + row) * blocks + block], s.splat(kept[first + row]));
-                    *totals = [s.mul(old[0], kept), s.mul(old[1], kept)];
-                }
-                let totals =
-                    multiply(s, values, totals, |row| &weights[first + row][self.slots.clone()]);
-                for (row, totals) in totals.into_iter().enumerate() {
-                    sums[(first + row) * blocks + block] = totals;
-                }
+            with_loader!(self, s, |load| for (value, slot) in
+                values.iter_mut().zip(self.slots.clone())
+            {
+                *value = [load(slot, block * lanes), load(slot, block * lanes + S::LANES)];
             });
+            (0..TILE.div_ceil(blocks)).for_each(|_| fetch());
+            s.vectorize(
+                #[inline(always)]
+                || {
+                    for_each_tile!(S::TILE_ROWS, weights.len(), |first, T| {
+                        let mut totals = [[s.splat(0.0); PANELS]; T];
+                        for (row, totals) in totals.iter_mut().enumerate() {
+                            let (old, kept) =
+                                (sums[(first + row) * blocks + block], s.splat(kept[first + row]));
+                            *totals = [s.mul(old[0], kept), s.mul(old[1], kept)];
+                        }
+                        let weights = |row: usize| &weights[first + row][self.slots.clone()];
+                        let totals = multiply(s, values, totals, weights);
+                        for (row, totals) in totals.into_iter().enumerate() {
+                            sums[(first + row) * blocks + block] = totals;
+                        }
+                    })
+                },
+            );
         }
     }
 }

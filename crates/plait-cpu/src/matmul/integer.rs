@@ -4,14 +4,13 @@
 //! function [`accumulate`]. A row's result is therefore the same in any tile.
 
 use bytemuck::cast;
-use plait_weights::{Format, Strip};
+use plait_weights::{Format, Grid, Strip};
 
 use super::{
     Ahead, FEW_TILE_ROWS, Pair, block_rows, for_each_tile,
     input::{ByteStrip, Picks},
     layout::{
-        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, ScaleType, interleave,
-        with_format,
+        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, interleave, with_format,
     },
     tile_of,
 };
@@ -47,14 +46,14 @@ impl<S: Simd> Unpacked<S> {
         (bytes, spans): (&[u8], usize),
         ahead: &mut Ahead,
     ) {
-        with_format!(format, layouts, |F| s.vectorize(
+        with_format!(format, integers, |F| s.vectorize(
             #[inline(always)]
             || {
                 let packed = Packed::<F>::new::<S>(bytes, spans);
                 packed.read_scales(s, &mut self.scales);
                 for (span, quads) in self.codes[..spans].iter_mut().enumerate() {
                     ahead.step();
-                    let codes = Codes::<S>::span(&packed, span);
+                    let codes = packed.span(s, span);
                     for (quad, out) in quads.iter_mut().enumerate() {
                         *out = Packed::<F>::quad(s, codes, quad);
                     }
@@ -104,20 +103,25 @@ trait Codes<S: Simd> {
     type Span<'a>: Copy
     where
         Self: 'a;
-    fn span(&self, span: usize) -> Self::Span<'_>;
-    fn quad(s: S, span: Self::Span<'_>, quad: usize) -> Pair<S::I>;
+    fn span(&self, s: S, span: usize) -> Self::Span<'_>;
+    fn quad<'a>(s: S, span: Self::Span<'a>, quad: usize) -> Pair<S::I>
+    where
+        Self: 'a;
 }
 
 impl<S: Simd> Codes<S> for Unpacked<S> {
     type Span<'a> = &'a [Pair<S::I>; QUADS_PER_SPAN];
 
     #[inline(always)]
-    fn span(&self, span: usize) -> Self::Span<'_> {
+    fn span(&self, _: S, span: usize) -> Self::Span<'_> {
         &self.codes[span]
     }
 
     #[inline(always)]
-    fn quad(_: S, span: Self::Span<'_>, quad: usize) -> Pair<S::I> {
+    fn quad<'a>(_: S, span: Self::Span<'a>, quad: usize) -> Pair<S::I>
+    where
+        Self: 'a,
+    {
         span[quad]
     }
 }
@@ -126,6 +130,7 @@ impl<S: Simd> Codes<S> for Unpacked<S> {
 struct Packed<'a, const F: usize> {
     scales: &'a [u8],
     multipliers: &'a [u8],
+    high_bits: &'a [u8],
     codes: &'a [u8],
     spans: usize,
 }
@@ -138,7 +143,8 @@ impl<'a, const F: usize> Packed<'a, F> {
         let (scales, rest) = bytes.split_at(block_rows::<S>() * Self::LAYOUT.scale_bytes(spans));
         let (multipliers, codes) =
             rest.split_at(block_rows::<S>() * Self::LAYOUT.multiplier_bytes());
-        Self { scales, multipliers, codes, spans }
+        let (high_bits, codes) = codes.split_at(block_rows::<S>() * Self::LAYOUT.high_bytes());
+        Self { scales, multipliers, high_bits, codes, spans }
     }
 
     #[inline(always)]
@@ -161,7 +167,14 @@ impl<'a, const F: usize> Packed<'a, F> {
             for quad in 0..quads {
                 let four = planes.read(s, multipliers, quad);
                 for i in 0..4 {
-                    let multiplier = s.to_float(s.add_int(byte(s, four, i), zero));
+                    let stored = byte(s, four, i);
+                    let multiplier = match layout.grid {
+                        Some(grid) => {
+                            let unit = 1.0 / f32::from(grid.divisor);
+                            s.mul_add(s.to_float(stored), s.splat(2.0 * unit), s.splat(unit))
+                        }
+                        None => s.to_float(s.add_int(stored, zero)),
+                    };
                     out.groups[4 * quad + i][panel] = s.mul(scale, multiplier);
                 }
                 if layout.scheme.has_offsets {
@@ -177,34 +190,82 @@ impl<'a, const F: usize> Packed<'a, F> {
 
     #[inline(always)]
     fn scale<S: Simd>(&self, s: S, index: usize) -> S::F {
-        let bytes = &self.scales[index * S::LANES * Self::LAYOUT.scale_type.bytes()..];
-        match Self::LAYOUT.scale_type {
-            ScaleType::F16 => s.load_f16(bytes),
-            ScaleType::Bf16 => cast(s.shift_left(s.load_u16(bytes), 16)),
-            ScaleType::F32 => cast(s.load_word(bytes, 0)),
+        let bytes = &self.scales[index * S::LANES * size_of::<u16>()..];
+        if Self::LAYOUT.bf16_scales {
+            cast(s.shift_left(s.load_u16(bytes), 16))
+        } else {
+            s.load_f16(bytes)
         }
+    }
+
+    /// Looks up a span's points, which gives the words that a 4-bit format would have stored.
+    #[inline(always)]
+    fn look_up<S: Simd>(
+        &self,
+        s: S,
+        grid: &Grid,
+        (span, bytes): (usize, &[u8]),
+        panel: usize,
+    ) -> [S::I; 4] {
+        let (quads, mut words) = (SPAN / grid.width / 4, [s.splat_int(0); 4]);
+        for quad in 0..quads {
+            let low = s.load_word(bytes, interleave(quad, panel));
+            let high = match grid.high_bits() {
+                0 => s.splat_int(0),
+                _ => Planes::of_high_bits(grid, panel).read(s, self.high_bits, span * quads + quad),
+            };
+            for i in 0..4 {
+                let index = s.xor(byte(s, low, i), s.shift_left(byte(s, high, i), 8));
+                let (codes, point) = (s.gather(grid.points, index), 4 * quad + i);
+                words[point / quads] =
+                    s.xor(words[point / quads], s.shift_left(codes, point % quads * 4));
+            }
+        }
+        if grid.signed {
+            let signs = s.load_word(bytes, interleave(quads, panel));
+            for (i, word) in words.iter_mut().enumerate() {
+                *word = s.xor(*word, s.and(s.shift_left(signs, 3 - i), s.splat_bytes(0x88)));
+            }
+        }
+        words
     }
 }
 
 impl<S: Simd, const F: usize> Codes<S> for Packed<'_, F> {
+    /// Its bytes, and for a grid its words.
     type Span<'a>
-        = &'a [u8]
+        = (&'a [u8], Pair<[S::I; 4]>)
     where
         Self: 'a;
 
     #[inline(always)]
-    fn span(&self, span: usize) -> &[u8] {
-        &self.codes[nth(span, block_rows::<S>() * Self::LAYOUT.span_bytes())]
+    fn span(&self, s: S, span: usize) -> Self::Span<'_> {
+        let bytes = &self.codes[nth(span, block_rows::<S>() * Self::LAYOUT.span_bytes())];
+        match Self::LAYOUT.grid {
+            Some(grid) => (
+                bytes,
+                [self.look_up(s, grid, (span, bytes), 0), self.look_up(s, grid, (span, bytes), 1)],
+            ),
+            None => (bytes, [[s.splat_int(0); 4]; PANELS]),
+        }
     }
 
     #[inline(always)]
-    fn quad(s: S, span: &[u8], quad: usize) -> Pair<S::I> {
-        let planes = |panel| Planes {
-            quads: QUADS_PER_SPAN,
-            bits: Self::LAYOUT.scheme.bits as usize,
-            panel,
-        };
-        let codes = [planes(0).read(s, span, quad), planes(1).read(s, span, quad)];
+    fn quad<'a>(s: S, (bytes, words): Self::Span<'a>, quad: usize) -> Pair<S::I>
+    where
+        Self: 'a,
+    {
+        let mut codes = [s.splat_int(0); PANELS];
+        for panel in 0..PANELS {
+            let planes =
+                Planes { quads: QUADS_PER_SPAN, bits: Self::LAYOUT.scheme.bits as usize, panel };
+            codes[panel] = match Self::LAYOUT.grid {
+                Some(_) => {
+                    s.and(s.shift_right(words[panel][quad / 2], quad % 2 * 4), s.splat_bytes(15))
+                }
+                None => planes.read(s, bytes, quad),
+            };
+        }
         match const { Self::LAYOUT.table::<S>() } {
             Some(table) => [s.look_up(table, codes[0]), s.look_up(table, codes[1])],
             None => codes,
@@ -229,9 +290,9 @@ impl<const F: usize> Shape for Packed<'_, F> {
 
 /// The dot products of one group, the quads from `first` on, for each row of a tile.
 #[inline(always)]
-fn group_dots<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+fn group_dots<'a, S: Simd, K: Shape, C: Codes<S> + 'a, const T: usize>(
     s: S,
-    codes: C::Span<'_>,
+    codes: C::Span<'a>,
     first: usize,
     inputs: &[&[i32; QUADS_PER_SPAN]; T],
     dots: &mut [Pair<S::I>; T],
@@ -289,7 +350,7 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
     }
     for span in 0..spans.min(SPANS) {
         ahead.step();
-        let codes = codes.span(span);
+        let codes = codes.span(s, span);
         let mut quads = [&[0; QUADS_PER_SPAN]; T];
         for row in 0..T {
             quads[row] = &inputs[row].quads.as_chunks().0[span];
@@ -297,7 +358,7 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
         for part in 0..SPAN / K::GROUP {
             let group = span * (SPAN / K::GROUP) + part;
             let mut dots = [[s.splat_int(0); PANELS]; T];
-            if !K::OFFSETS && !(S::SIGNED_CODES && K::BITS == 8) {
+            if !(K::OFFSETS || (S::SIGNED_CODES && K::BITS == 8)) {
                 for row in 0..T {
                     dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
                 }
@@ -339,7 +400,7 @@ pub fn multiply_few<S: Simd>(
     sums: &mut [Pair<S::F>],
     ahead: &mut Ahead,
 ) {
-    with_format!(format, layouts, |F| s.vectorize(
+    with_format!(format, integers, |F| s.vectorize(
         #[inline(always)]
         || {
             let packed = Packed::<F>::new::<S>(bytes, spans);

@@ -4,9 +4,10 @@
 //! [`PANELS`] panels, whose vectors alternate. It is stored strip by strip (256 columns) in the
 //! order it is read, so a thread streams through memory without a step back. A strip of integer
 //! weights holds its scales, its offsets, its multipliers, and then the codes of each *span* of 32
-//! columns. All keep their stored number of bits.
+//! columns. All keep their stored number of bits. For a grid format, a span holds the low bytes of
+//! its points and its signs, and the points' high bits come before the first span.
 
-use plait_weights::{Format, Levels, Scheme, Strip};
+use plait_weights::{Format, Grid, Levels, Scheme, Strip};
 
 use crate::simd::Simd;
 
@@ -30,18 +31,6 @@ macro_rules! with_format {
     ($format:expr, floats, |$index:ident| $body:expr) => {
         with_format!($format, [F32 F16 BF16 Fp8], |$index| $body)
     };
-    // Packed, the grid formats differ only in the width of their groups.
-    ($format:expr, layouts, |$index:ident| $body:expr) => {
-        with_format!(
-            match $format {
-                Format::Iq1S | Format::Iq3Xxs | Format::Iq3S => Format::Iq2Xxs,
-                Format::Iq1M | Format::Iq2S => Format::Iq2Xs,
-                other => other,
-            },
-            [Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq2Xxs Iq2Xs Iq4Nl Iq4Xs Mxfp4],
-            |$index| $body
-        )
-    };
     ($format:expr, integers, |$index:ident| $body:expr) => {
         with_format!($format, [
             Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2K Q3K Q4K Q5K Q6K Iq1S Iq1M Iq2Xxs Iq2Xs Iq2S Iq3Xxs Iq3S
@@ -50,21 +39,6 @@ macro_rules! with_format {
     };
 }
 pub(super) use with_format;
-
-/// The narrowest type that holds a format's scales exactly.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum ScaleType {
-    F16,
-    Bf16,
-    F32,
-}
-
-impl ScaleType {
-    #[inline(always)]
-    pub const fn bytes(self) -> usize {
-        if matches!(self, Self::F32) { 4 } else { 2 }
-    }
-}
 
 /// What the integer kernel needs to know of a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +56,9 @@ pub struct Arithmetic {
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub scheme: Scheme,
-    pub scale_type: ScaleType,
+    pub grid: Option<&'static Grid>,
+    /// Whether scales are kept as BF16, for its range, rather than as F16.
+    pub bf16_scales: bool,
     pub multiplier_bits: usize,
     /// Is added to signed multipliers, to store them.
     pub multiplier_zero: u8,
@@ -94,12 +70,10 @@ pub struct Layout {
 impl Layout {
     pub const fn of(format: Format) -> Self {
         let scheme = format.scheme().expect("an integer format");
-        let scale_type = match format {
-            Format::Mxfp4 => ScaleType::Bf16,
-            _ if is_grid(format) => ScaleType::F32,
-            _ => ScaleType::F16,
-        };
+        let (grid, bf16_scales) = (format.grid(), matches!(format, Format::Mxfp4));
         let (multiplier_bits, multiplier_zero) = match format {
+            // A grid's multipliers are odd, and lose their last bit.
+            _ if grid.is_some() => (4, 0),
             Format::Q2K => (4, 0),
             Format::Q3K => (6, 32),
             Format::Q4K | Format::Q5K => (6, 0),
@@ -110,7 +84,7 @@ impl Layout {
             (Format::Mxfp4, _) => (5, 16),
             _ => (8, 128),
         };
-        Self { scheme, scale_type, multiplier_bits, multiplier_zero, level_bits, level_zero }
+        Self { scheme, grid, bf16_scales, multiplier_bits, multiplier_zero, level_bits, level_zero }
     }
 
     /// Whether there is one scale for the strip and a multiplier for each group.
@@ -173,7 +147,19 @@ impl Layout {
     /// Per row, the bytes of codes in a span.
     #[inline(always)]
     pub const fn span_bytes(&self) -> usize {
-        SPAN * self.scheme.bits as usize / 8
+        match self.grid {
+            Some(grid) => SPAN / grid.width + if grid.signed { SPAN / 8 } else { 0 },
+            None => SPAN * self.scheme.bits as usize / 8,
+        }
+    }
+
+    /// Per row, the bytes in a strip that hold the high bits of a grid's points.
+    #[inline(always)]
+    pub const fn high_bytes(&self) -> usize {
+        match self.grid {
+            Some(grid) => Strip::LEN / grid.width * grid.high_bits() / 8,
+            None => 0,
+        }
     }
 
     /// Per row, the bytes of multipliers in a strip.
@@ -185,12 +171,15 @@ impl Layout {
     /// Per row, the bytes of scales and offsets in a strip.
     #[inline(always)]
     pub const fn scale_bytes(&self, spans: usize) -> usize {
-        self.terms() * self.scales(spans) * self.scale_type.bytes()
+        self.terms() * self.scales(spans) * size_of::<u16>()
     }
 
     #[inline(always)]
     pub const fn row_bytes(&self, spans: usize) -> usize {
-        self.scale_bytes(spans) + self.multiplier_bytes() + spans * self.span_bytes()
+        self.scale_bytes(spans)
+            + self.multiplier_bytes()
+            + self.high_bytes()
+            + spans * self.span_bytes()
     }
 }
 
@@ -198,13 +187,6 @@ impl Layout {
 #[inline(always)]
 pub const fn interleave(index: usize, panel: usize) -> usize {
     index * PANELS + panel
-}
-
-/// Whether a format's codes are points of a grid. Packed, they would take up to five times their
-/// stored size, so they stay as stored and are packed a strip at a time as they are used.
-pub const fn is_grid(format: Format) -> bool {
-    use Format::*;
-    matches!(format, Iq1S | Iq1M | Iq2Xxs | Iq2Xs | Iq2S | Iq3Xxs | Iq3S)
 }
 
 /// Per row, the packed size of a strip of `spans` spans.
@@ -217,7 +199,7 @@ pub const fn row_bytes(format: Format, spans: usize) -> usize {
     }
 }
 
-/// A set of quads of `bits`-wide codes, stored as a plane of their low 2, 4 or 8 bits and a plane
+/// A set of quads of `bits`-wide codes, stored as a plane of their low 1, 2, 4 or 8 bits and a plane
 /// of the rest. A vector of a plane holds several quads, each a shift and a mask away.
 #[derive(Clone, Copy)]
 pub struct Planes {
@@ -227,6 +209,12 @@ pub struct Planes {
 }
 
 impl Planes {
+    /// The high bits of the points in a strip.
+    #[inline(always)]
+    pub fn of_high_bits(grid: &Grid, panel: usize) -> Self {
+        Self { quads: Strip::LEN / grid.width / 4, bits: grid.high_bits(), panel }
+    }
+
     #[inline(always)]
     fn widths(self) -> (usize, usize) {
         let low = 1 << self.bits.ilog2();

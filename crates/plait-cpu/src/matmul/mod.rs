@@ -13,9 +13,9 @@ use ahead::Ahead;
 use bytemuck::cast_slice;
 pub use input::{Form, Picks};
 use integer::Unpacked;
-pub use layout::{PANELS, is_grid};
+pub use layout::PANELS;
 use layout::{SPAN, SPANS};
-use plait_weights::{Matrix, Strip};
+use plait_weights::{Format, Matrix, Strip};
 
 use crate::{
     buffer::{Buffer, nth},
@@ -91,7 +91,10 @@ pub struct Input<'a> {
 const FEW_TILE_ROWS: usize = 4;
 
 /// Up to this many rows, unpacking codes for each tile is cheaper than storing them unpacked.
-const fn few_rows<S: Simd>() -> usize {
+const fn few_rows<S: Simd>(format: Format) -> usize {
+    if format.grid().is_some() {
+        return FEW_TILE_ROWS;
+    }
     if S::TILE_ROWS > FEW_TILE_ROWS { 4 * FEW_TILE_ROWS } else { 2 * S::TILE_ROWS }
 }
 
@@ -260,7 +263,7 @@ impl Weights<'_> {
         // more lines in flight than software can ask for: half as fast again on Zen 4.
         let steady = rows <= FEW_TILE_ROWS || self.packed.is_none();
         // A step is a span, of each tile and of the unpacking if there is any.
-        let passes = if rows <= few_rows::<S>() {
+        let passes = if rows <= few_rows::<S>(self.tiled.matrix.format()) {
             rows.div_ceil(FEW_TILE_ROWS)
         } else {
             1 + rows / S::TILE_ROWS
@@ -298,7 +301,7 @@ impl Weights<'_> {
             let ahead = &mut self.ahead::<S>(bytes, spans, picks.len());
             let strip = (bytes, spans);
             match self.tiled.form {
-                Form::Bytes(_) if picks.len() <= few_rows::<S>() => {
+                Form::Bytes(_) if picks.len() <= few_rows::<S>(format) => {
                     let inputs = (cast_slice(inputs), picks);
                     integer::multiply_few(s, format, strip, inputs, unpacked, sums, ahead);
                 }

@@ -76,6 +76,10 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         fn look_up(table: [u8; 16], bytes: __m256i) -> __m256i =
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytemuck::cast(table)), bytes);
 
+        fn gather(table: &[u32], indices: __m256i) -> __m256i = {
+            let last = _mm256_set1_epi32(i32::try_from(table[1..].len()).unwrap_or(0));
+            _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), _mm256_and_si256(indices, last))
+        };
         fn dot(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i = if VNNI {
             _mm256_dpbusd_avx_epi32(sums, codes, inputs)
         } else {

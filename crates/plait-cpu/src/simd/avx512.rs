@@ -40,6 +40,24 @@ unsafe fn dot_bf16(mut sums: __m512, a: __m512i, b: __m512i) -> __m512 {
     sums
 }
 
+/// A table this small is quicker to search in registers than to gather from.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn permute(table: &[u32; 256], indices: __m512i) -> __m512i {
+    let vectors: [__m512i; 16] = bytemuck::cast(*table);
+    let mut found = [indices; 8];
+    for i in 0..8 {
+        found[i] = _mm512_permutex2var_epi32(vectors[2 * i], indices, vectors[2 * i + 1]);
+    }
+    for (count, bit) in [(4, 32), (2, 64), (1, 128)] {
+        let is_odd = _mm512_test_epi32_mask(indices, _mm512_set1_epi32(bit));
+        for i in 0..count {
+            found[i] = _mm512_mask_blend_epi32(is_odd, found[2 * i], found[2 * i + 1]);
+        }
+    }
+    found[0]
+}
+
 impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
@@ -81,6 +99,12 @@ impl Simd for Avx512 {
             _mm512_cvtepu16_epi32(_mm256_loadu_si256(bytes[..32].as_ptr().cast()));
         fn look_up(table: [u8; 16], bytes: __m512i) -> __m512i =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(bytemuck::cast(table)), bytes);
+        fn gather(table: &[u32], indices: __m512i) -> __m512i = if let Ok(small) = table.try_into() {
+            permute(small, indices)
+        } else {
+            let last = _mm512_set1_epi32(i32::try_from(table[1..].len()).unwrap_or(0));
+            _mm512_i32gather_epi32::<4>(_mm512_and_si512(indices, last), table.as_ptr().cast())
+        };
         fn dot(sums: __m512i, codes: __m512i, inputs: __m512i) -> __m512i =
             _mm512_dpbusd_epi32(sums, codes, inputs);
         fn dot_halves(sums: __m512i, a: __m512i, b: __m512i) -> __m512i =

@@ -63,6 +63,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     /// Replaces each byte, which is below 16, with that entry of the table.
     fn look_up(self, table: [u8; 16], bytes: Self::I) -> Self::I;
+    /// Each lane's entry of a table whose length is a power of two. Indices wrap round.
+    fn gather(self, table: &[u32], indices: Self::I) -> Self::I;
     /// Transposes the first `LANES` vectors.
     fn transpose(self, square: &mut [Self::I; MAX_LANES]);
 
@@ -149,7 +151,8 @@ macro_rules! intrinsics {
         #[inline(always)]
         fn $name(self, $($argument: $type),*) $(-> $result)? {
             // SAFETY: `self` proves that the processor has the instruction. Where one takes a
-            // pointer, it comes from a slice cut to the size of the access.
+            // pointer, it comes from a slice cut to the size of the access, or indices are masked
+            // to the slice's length.
             unsafe { $body }
         }
     )*};

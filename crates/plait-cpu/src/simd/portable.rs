@@ -63,6 +63,8 @@ impl Simd for Portable {
         fn load_u16(bytes: &[u8]) -> Ints = |i| half_at(bytes, i).into();
         fn look_up(table: [u8; 16], bytes: Ints) -> Ints =
             |i| i32::from_le_bytes(bytes[i].to_le_bytes().map(|byte| table[usize::from(byte & 15)]));
+        fn gather(table: &[u32], indices: Ints) -> Ints =
+            |i| table[indices[i] as usize % table.len()] as i32;
         fn dot(sums: Ints, codes: Ints, inputs: Ints) -> Ints =
             |i| sums[i] + dot_of::<i8, 4>(cast(codes[i]), cast(inputs[i]));
         fn dot_halves(sums: Ints, a: Ints, b: Ints) -> Ints =

@@ -191,12 +191,8 @@ fn forks_rewinds_and_saves_equal_a_cold_run() {
             let (mut state, mut history) = (program.fork(state).unwrap(), history.clone());
             let earlier = history.len().saturating_sub(case.rng.random_range(0..70));
             let (layout, memory) = program.storage();
-            if history.len() > 800
-                || (case.rng.random_bool(0.3) && state.can_rewind(earlier, layout))
-            {
-                if state.rewind(earlier, layout, memory).is_ok() {
-                    history.truncate(earlier);
-                }
+            if case.rng.random_bool(0.3) && state.rewind(earlier, layout, memory).is_ok() {
+                history.truncate(earlier);
             }
             // The state moves on by computing, and its twin by loading what that saved.
             let (mut twin, since) = (program.fork(&state).unwrap(), history.len());

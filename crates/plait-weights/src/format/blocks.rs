@@ -2,8 +2,7 @@
 
 use super::Strip;
 use super::floats::{e8m0_halved, f16_to_f32};
-use super::grids::SIGNS;
-use super::words::{ONES, eight_times, field, nibbles, set_run, u16_at};
+use super::words::{ONES, eight_times, field, nibbles, set_run, spread_bits, u16_at};
 
 /// Scale, nibbles. IQ4_NL is laid out the same.
 #[inline(always)]
@@ -117,7 +116,7 @@ fn unpack<const SIZE: usize>(
 fn five_bits(block: &[u8], offset: usize) -> [u64; 4] {
     let mut words = nibbles(block, offset + 4);
     for i in 0..4 {
-        words[i] |= SIGNS.ones[usize::from(block[offset + i])] << 4;
+        words[i] |= spread_bits(block[offset + i]) << 4;
     }
     words
 }

@@ -12,6 +12,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use floats::e8m0_to_f32;
+pub use grids::{Grid, Points};
 pub use strip::{Levels, Scheme, Strip};
 
 use crate::Error;
@@ -103,8 +104,9 @@ impl Format {
             Q2K => (16, 2, Linear { zero: 0 }),
             Q3K => (16, 3, Linear { zero: 4 }),
             Q6K => (16, 6, Linear { zero: 32 }),
-            Q8_0 | Iq1S | Iq2Xxs | Iq3Xxs | Iq3S => (32, 8, Linear { zero: 128 }),
-            Iq1M | Iq2Xs | Iq2S => (16, 8, Linear { zero: 128 }),
+            Q8_0 => (32, 8, Linear { zero: 128 }),
+            Iq1S | Iq2Xxs | Iq3Xxs | Iq3S => (32, 4, Table(&self.grid().unwrap().levels)),
+            Iq1M | Iq2Xs | Iq2S => (16, 4, Table(&self.grid().unwrap().levels)),
             Iq4Nl | Iq4Xs => (32, 4, Table(&IQ4_LEVELS)),
             Mxfp4 => (32, 4, Table(&FP4_LEVELS)),
         };
@@ -112,7 +114,23 @@ impl Format {
         Some(Scheme { block: self.block_len(), group, bits, levels, has_offsets })
     }
 
+    /// The grid that this format's weights are points of, if they are.
+    #[inline(always)]
+    pub const fn grid(self) -> Option<&'static Grid> {
+        match self {
+            Format::Iq1S | Format::Iq1M => Some(&grids::IQ1),
+            Format::Iq2Xxs => Some(&grids::IQ2_XXS),
+            Format::Iq2Xs => Some(&grids::IQ2_XS),
+            Format::Iq2S => Some(&grids::IQ2_S),
+            Format::Iq3Xxs => Some(&grids::IQ3_XXS),
+            Format::Iq3S => Some(&grids::IQ3_S),
+            _ => None,
+        }
+    }
+
     /// Unpacks whole blocks, at most 256 weights, into the start of `out`.
+    ///
+    /// A format with a [`grid`](Self::grid) leaves [`Points`] in place of the codes.
     ///
     /// The rest of `out` means nothing afterwards, nor do its offsets if the format has none. This
     /// is plain, inlined code that takes on the instruction set of its caller.
@@ -165,6 +183,9 @@ impl Format {
         for (bytes, out) in bytes.chunks(self.bytes_for(Strip::LEN)).zip(out.chunks_mut(Strip::LEN))
         {
             self.unpack(bytes, &mut strip);
+            if let Some(grid) = self.grid() {
+                grid.look_up(&mut strip);
+            }
             strip.decode(scheme, out);
         }
     }

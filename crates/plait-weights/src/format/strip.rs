@@ -47,7 +47,7 @@ impl Levels {
 pub struct Strip {
     /// One code per weight, in column order, below `2^bits`.
     pub codes: [u8; 256],
-    /// One per block: the stored `f16`, except in MXFP4 and the grid formats.
+    /// One per block: the stored `f16`, except in MXFP4.
     pub scales: [f32; 8],
     /// One per block.
     pub offsets: [f32; 8],

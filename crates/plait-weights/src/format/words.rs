@@ -91,6 +91,13 @@ pub(super) fn spread_nibbles(nibbles: u32) -> u64 {
     (word | word << 4) & (15 * ONES)
 }
 
+/// Spreads the bits of a byte over the bytes of a word, lowest first.
+#[inline(always)]
+pub(super) fn spread_bits(bits: u8) -> u64 {
+    let each_in_place = (u64::from(bits) * ONES) & 0x8040_2010_0804_0201;
+    ((each_in_place + 127 * ONES) >> 7) & ONES
+}
+
 /// Writes the bytes of `word`, which are below 128, as eight multipliers, each less `bias`.
 #[inline(always)]
 pub(super) fn set_multipliers(word: u64, bias: u64, multipliers: &mut [i8]) {
