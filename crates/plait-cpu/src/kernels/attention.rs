@@ -25,11 +25,11 @@ use crate::{
     workspace::Workers,
 };
 
-const PARTITION: usize = 8 * TILE;
+const PARTITION: usize = 4 * TILE;
 /// A task takes about this many queries, over which the decoding of each tile is spread.
 const QUERIES_PER_TASK: usize = 192;
-/// With fewer tasks than this for each thread, partitions become tasks too.
-const TASKS_PER_THREAD: usize = 4;
+/// Enough to keep the threads about equally busy.
+const TASKS_PER_THREAD: usize = 2;
 
 /// The buffers that all threads share.
 #[derive(Default)]
@@ -55,10 +55,10 @@ struct Job<'a> {
     padded: usize,
 }
 
-/// Rows that follow one another, and the key head that their queries read.
+/// Rows that follow one another, and some key heads. Their queries are ordered by key head first.
 struct Group {
     rows: Range<usize>,
-    kv_head: usize,
+    kv_heads: Range<usize>,
 }
 
 pub fn run<S: Simd>(
@@ -81,20 +81,23 @@ pub fn run<S: Simd>(
         }
     }
     starts[count] = frame.rows.len();
-    let groups = count * op.kv_heads;
-    let group = |index: usize| Group {
-        rows: starts[index % count]..starts[index % count + 1],
-        kv_head: index / count,
-    };
-
+    let rows = |index: usize| starts[index % count]..starts[index % count + 1];
     let partitions =
-        (0..count).map(|index| job.partitions(&group(index)).count()).max().unwrap_or(0);
-    let few_tasks = workers.threads() > 1 && groups < TASKS_PER_THREAD * workers.threads();
-    if !(few_tasks && partitions > 1 && frame.rows.len() * sharing <= QUERIES_PER_TASK) {
+        (0..count).map(|index| job.partitions(&rows(index)).count()).max().unwrap_or(0);
+
+    // A few queries are bound by memory. Their partitions become tasks, and if that makes enough
+    // of them, each task reads whole entries.
+    let splits = partitions > 1 && frame.rows.len() * sharing <= QUERIES_PER_TASK;
+    let enough = count * partitions >= TASKS_PER_THREAD * workers.threads();
+    let heads_per_task = if splits && enough { op.kv_heads } else { 1 };
+    let groups = count * op.kv_heads / heads_per_task;
+    let group =
+        |index: usize| Group { rows: rows(index), kv_heads: nth(index / count, heads_per_task) };
+    if !splits {
         return workers.run(groups, &|task, workspace| {
             let (group, [merged, partial, rest @ ..]) = (group(task), &mut workspace.buffers);
             let (size, mut merged) = (job.softmax_len(&group), job.begin(&group, merged));
-            for partition in job.partitions(&group) {
+            for partition in job.partitions(&group.rows) {
                 let mut partial = job.softmaxes(&group, partial.take(size));
                 job.attend(s, &group, partition, rest, &mut partial);
                 merged.merge(s, &partial);
@@ -109,7 +112,7 @@ pub fn run<S: Simd>(
         // Heads come last, since their entries lie side by side.
         let (index, rank) = (task % groups, task / groups);
         let (group, [_, _, rest @ ..]) = (group(index), &mut workspace.buffers);
-        if let Some(partition) = job.partitions(&group).nth(rank) {
+        if let Some(partition) = job.partitions(&group.rows).nth(rank) {
             // SAFETY: each task has its own place.
             let partial = unsafe { partials.part_mut(nth(task, size)) };
             job.attend(s, &group, partition, rest, &mut job.softmaxes(&group, partial));
@@ -118,7 +121,7 @@ pub fn run<S: Simd>(
     workers.run(groups, &|index, workspace| {
         let group = group(index);
         let mut merged = job.begin(&group, &mut workspace.buffers[0]);
-        for rank in 0..job.partitions(&group).count() {
+        for rank in 0..job.partitions(&group.rows).count() {
             // SAFETY: each group has its own places.
             let partial = unsafe { partials.part_mut(nth(rank * groups + index, size)) };
             merged.merge(s, &job.softmaxes(&group, partial));
@@ -128,12 +131,26 @@ pub fn run<S: Simd>(
 }
 
 impl<'a> Job<'a> {
+    fn queries(&self, group: &Group) -> usize {
+        group.kv_heads.len() * group.rows.len() * self.sharing
+    }
+
+    /// The row and the query head of each of a group's queries.
+    fn places(&self, group: &Group) -> impl Iterator<Item = (usize, usize)> {
+        group.kv_heads.clone().flat_map(move |kv_head| {
+            group
+                .rows
+                .clone()
+                .flat_map(move |row| nth(kv_head, self.sharing).map(move |head| (row, head)))
+        })
+    }
+
     fn softmax_len(&self, group: &Group) -> usize {
-        (group.rows.len() * self.sharing * (self.padded + 2)).next_multiple_of(TILE)
+        (self.queries(group) * (self.padded + 2)).next_multiple_of(TILE)
     }
 
     fn softmaxes<'m>(&self, group: &Group, memory: &'m mut [f32]) -> Softmaxes<'m> {
-        let queries = group.rows.len() * self.sharing;
+        let queries = self.queries(group);
         let (sums, rest) = memory.split_at_mut(queries * self.padded);
         let (peaks, totals) = rest[..2 * queries].split_at_mut(queries);
         Softmaxes { sums, peaks, totals }
@@ -144,8 +161,8 @@ impl<'a> Job<'a> {
         let mut softmaxes = self.softmaxes(group, buffer.take(self.softmax_len(group)));
         softmaxes.clear();
         if let Some(sinks) = &self.op.sinks {
-            for peaks in softmaxes.peaks.chunks_mut(self.sharing) {
-                peaks.copy_from_slice(&sinks[nth(group.kv_head, self.sharing)]);
+            for (peak, (_, head)) in softmaxes.peaks.iter_mut().zip(self.places(group)) {
+                *peak = sinks[head];
             }
             softmaxes.totals.fill(1.0);
         }
@@ -154,9 +171,8 @@ impl<'a> Job<'a> {
 
     fn finish(&self, group: &Group, softmaxes: &Softmaxes) {
         let (width, sums) = (self.op.value_width, softmaxes.sums.chunks(self.padded));
-        for (query, (sums, &total)) in sums.zip(&*softmaxes.totals).enumerate() {
-            let row = group.rows.start + query / self.sharing;
-            let columns = nth(group.kv_head * self.sharing + query % self.sharing, width);
+        for ((sums, &total), (row, head)) in sums.zip(&*softmaxes.totals).zip(self.places(group)) {
+            let columns = nth(head, width);
             // SAFETY: one task finishes each group, and groups share no query.
             let out = unsafe { self.frame.output(self.frame.job.start, row, columns) };
             let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
@@ -187,26 +203,23 @@ impl<'a> Job<'a> {
         below(logged.start)..below(logged.end)
     }
 
-    fn partitions(&self, group: &Group) -> impl Iterator<Item = (&'a Source, Range<usize>)> {
-        let (first, last) = (group.rows.start, group.rows.end - 1);
+    fn partitions(
+        &self,
+        rows: &Range<usize>,
+    ) -> impl Iterator<Item = (&'a Source, Range<usize>)> + use<'a, '_> {
+        let (first, last) = (rows.start, rows.end - 1);
         self.op.sources.iter().flat_map(move |source| {
             let numbers = self.visible(source, first).start..self.visible(source, last).end;
             cut(numbers, PARTITION).map(move |numbers| (source, numbers))
         })
     }
 
-    /// The first `width` columns of the group's head, or all of them, in some entries of a log.
-    fn tile(
-        &self,
-        group: &Group,
-        source: &Source,
-        (id, width): (LogId, Option<usize>),
-        numbers: Range<usize>,
-    ) -> Tile<'a> {
+    /// Some entries of a log, with the columns of the group's first head.
+    fn tile(&self, group: &Group, source: &Source, id: LogId, numbers: Range<usize>) -> Tile<'a> {
         // The other rows are the last one's ancestors, so it sees all that they do.
         let row = group.rows.end - 1;
-        let head = nth(group.kv_head, self.frame.layout.log(id).0.width / self.op.kv_heads);
-        let columns = head.start..width.map_or(head.end, |width| head.start + width);
+        let columns =
+            nth(group.kv_heads.start, self.frame.layout.log(id).0.width / self.op.kv_heads);
         match source.visible {
             Visible::All => Tile::of_run(self.frame, (row, id), numbers, columns),
             Visible::Selected(run) => {
@@ -227,30 +240,43 @@ impl<'a> Job<'a> {
         softmaxes: &mut Softmaxes,
     ) {
         let node = self.frame.node(self.frame.job.start);
-        let width = self.frame.plan.width(node.inputs[0]) / self.op.kv_heads;
-        let queries = queries.take::<f32>(group.rows.len() * width);
-        for (row, out) in group.rows.clone().zip(queries.chunks_mut(width)) {
-            let part = nth(row * self.op.kv_heads + group.kv_head, width);
-            map(&self.frame.input(node, 0)[part], out, |query| query * self.op.scale);
+        let Attention { heads, kv_heads, value_width, scale, .. } = *self.op;
+        let width = self.frame.plan.width(node.inputs[0]) / heads;
+        let queries = queries.take::<f32>(self.queries(group) * width);
+        for ((row, head), out) in self.places(group).zip(queries.chunks_mut(width)) {
+            map(&self.frame.input(node, 0)[nth(row * heads + head, width)], out, |query| {
+                query * scale
+            });
         }
-        let scores = scores.take::<[f32; TILE]>(softmaxes.peaks.len());
+        let scores = scores.take::<[f32; TILE]>(self.queries(group));
         let kept = kept.take::<f32>(scores.len());
         softmaxes.clear();
 
-        let mut tiles = cut(numbers, TILE).map(|numbers| {
-            (self.tile(group, source, (source.keys, None), numbers.clone()), numbers)
-        });
+        let per_head = group.rows.len() * self.sharing;
+        let value_part = self.frame.layout.log(source.values).0.width / kv_heads;
+        let streams = group.kv_heads.len() == kv_heads && source.visible == Visible::All;
+        let mut tiles = cut(numbers, TILE)
+            .map(|numbers| (self.tile(group, source, source.keys, numbers.clone()), numbers));
         let mut next = tiles.next();
-        while let Some((keys, numbers)) = next {
+        while let Some((mut keys, numbers)) = next {
             next = tiles.next();
             let base = numbers.start / TILE * TILE;
-            let values =
-                self.tile(group, source, (source.values, Some(self.op.value_width)), numbers);
-            keys.score(s, queries, Some(&values), columns, scores);
+            let mut values = self.tile(group, source, source.values, numbers);
+            if streams {
+                keys.stream();
+            }
+            for (index, kv_head) in group.kv_heads.clone().enumerate() {
+                let (queries, scores) =
+                    (&queries[nth(index, per_head * width)], &mut scores[nth(index, per_head)]);
+                keys.select(nth(kv_head, width));
+                keys.score(s, queries, (!streams).then_some(&values), columns, scores);
+            }
             s.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, row) in group.rows.clone().enumerate() {
+                    for (index, row) in
+                        group.rows.clone().cycle().take(scores.len() / self.sharing).enumerate()
+                    {
                         let visible = self.visible(source, row);
                         let slot = |number: usize| number.clamp(base, base + TILE) - base;
                         for query in nth(index, self.sharing) {
@@ -260,8 +286,22 @@ impl<'a> Job<'a> {
                     }
                 },
             );
-            let (next, sums) = (next.as_ref().map(|(keys, _)| keys), &mut *softmaxes.sums);
-            values.mix(s, (scores, kept), next, columns, bytemuck::cast_slice_mut(sums));
+            if streams {
+                values.stream();
+            }
+            let next = next.as_ref().filter(|_| !streams).map(|(keys, _)| keys);
+            for (index, kv_head) in group.kv_heads.clone().enumerate() {
+                let (own, sums) =
+                    (nth(index, per_head), &mut softmaxes.sums[nth(index, per_head * self.padded)]);
+                values.select(kv_head * value_part..kv_head * value_part + value_width);
+                values.mix(
+                    s,
+                    (&scores[own.clone()], &kept[own]),
+                    next,
+                    columns,
+                    bytemuck::cast_slice_mut(sums),
+                );
+            }
         }
     }
 }

@@ -81,11 +81,15 @@ impl Encoded {
         let bytes = self.buffers[form.expect("an encoded form")].bytes();
         for block in blocks {
             let input = Input { bytes, rows: self.rows, picks };
-            let sums = weights.multiply_block(s, block, input, scratch);
             let rows = weights.tiled.rows_of(block..block + 1);
-            for (pick, sums) in sums.iter().enumerate() {
-                copy_lanes::<S>(bytemuck::cast_slice(sums), out(pick, rows.clone()));
-            }
+            weights.multiply_block(
+                s,
+                block,
+                input,
+                scratch,
+                #[inline(always)]
+                |pick, sums| copy_lanes::<S>(sums, out(pick, rows.clone())),
+            );
         }
     }
 }

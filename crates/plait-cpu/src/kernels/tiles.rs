@@ -125,6 +125,20 @@ impl<'a> Tile<'a> {
         Self { entries, slots, format, entry_width: log.width, columns }
     }
 
+    /// The same entries, for another head.
+    pub fn select(&mut self, columns: Range<usize>) {
+        self.columns = columns;
+    }
+
+    /// Reads whole entries into the cache, in order. The hardware streams that at full speed, which
+    /// it cannot do for one head's columns at a time.
+    pub fn stream(&self) {
+        let lines = self.entries[self.slots.clone()]
+            .iter()
+            .flat_map(|entry| entry.iter().step_by(CACHE_LINE));
+        std::hint::black_box(lines.fold(0, |all, byte| all ^ byte));
+    }
+
     #[inline(never)]
     fn ragged(&self, slot: usize, columns: Range<usize>) -> [f32; MAX_LANES] {
         let columns = columns.start.min(self.columns.end)..columns.end.min(self.columns.end);

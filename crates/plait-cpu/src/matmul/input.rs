@@ -3,6 +3,8 @@
 //! They are stored strip by strip, and within a strip row by row, so that a strip of weights meets
 //! all its rows in one run of memory. No scale spans rows.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, cast};
 use half::bf16;
 use plait_weights::{Format, Strip};
@@ -156,6 +158,16 @@ impl Picks<'_> {
         match self {
             Self::Stepped { count, .. } => count,
             Self::Listed(rows) => rows.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn part(self, picks: Range<usize>) -> Self {
+        match self {
+            Self::Stepped { first, step, .. } => {
+                Self::Stepped { first: first + picks.start * step, step, count: picks.len() }
+            }
+            Self::Listed(rows) => Self::Listed(&rows[picks]),
         }
     }
 

@@ -271,58 +271,105 @@ impl Weights<'_> {
         Ahead::new(strip, strip.len(), if steady { 0 } else { strip.len() }, passes * spans)
     }
 
-    /// The products of one block with each picked row.
-    pub fn multiply_block<'s, S: Simd>(
+    /// Multiplies one block by the picked rows, and gives `finish` each pick's number and products.
+    pub fn multiply_block<S: Simd>(
         self,
         s: S,
         block: usize,
         input: Input,
-        scratch: &'s mut Scratch<S>,
-    ) -> &'s [Pair<S::F>] {
-        let Scratch { strips: room, unpacked, stored, packed, columns: expanded, sums } = scratch;
-        let (matrix, format, picks) = (&self.tiled.matrix, self.tiled.matrix.format(), input.picks);
-        let sums = sums.take(picks.len());
+        scratch: &mut Scratch<S>,
+        finish: impl Fn(usize, &[f32]),
+    ) {
+        let Scratch { strips, unpacked, stored, packed, columns: expanded, sums } = scratch;
+        let (Tiled { matrix, form, .. }, rows) = (self.tiled, input.picks.len());
+        let (format, sums) = (matrix.format(), sums.take(rows));
         sums.fill([s.splat(0.0); PANELS]);
         let source = match self.packed {
             Some(packed) => &packed[nth(block, self.tiled.block_bytes)],
             None => matrix.read_rows(self.tiled.rows_of(block..block + 1), stored),
         };
-        let input_bytes = input.rows * self.tiled.form.strip_bytes();
         for (strip, (columns, bytes)) in self.tiled.strips().enumerate() {
-            let inputs = &input.bytes[nth(strip, input_bytes)];
+            let inputs = &input.bytes[nth(strip, input.rows * form.strip_bytes())];
             let bytes = if self.packed.is_some() {
                 &source[bytes]
             } else {
                 let packed = packed.take(bytes.len());
-                pack_strip(s, matrix, (source, &columns), room, packed);
+                pack_strip(s, matrix, (source, &columns), strips, packed);
                 packed
             };
             let spans = columns.len().div_ceil(SPAN);
-            let ahead = &mut self.ahead::<S>(bytes, spans, picks.len());
-            let strip = (bytes, spans);
-            match self.tiled.form {
-                Form::Bytes(_) if picks.len() <= few_rows::<S>(format) => {
-                    let inputs = (cast_slice(inputs), picks);
-                    integer::multiply_few(s, format, strip, inputs, unpacked, sums, ahead);
-                }
+            let (strip, ahead) = ((bytes, spans), &mut self.ahead::<S>(bytes, spans, rows));
+            let kernel = match form {
+                Form::Bytes(_) if rows <= few_rows::<S>(format) => Kernel::FewBytes,
                 Form::Bytes(_) => {
                     unpacked.fill(s, format, strip, ahead);
-                    let inputs = (cast_slice(inputs), picks);
-                    integer::multiply_many(s, format, (unpacked, spans), inputs, sums, ahead);
+                    Kernel::ManyBytes
                 }
-                Form::Bf16 => {
-                    float::multiply_bf16(s, bytes, (cast_slice(inputs), picks), sums, ahead)
-                }
-                Form::Floats if picks.len() == 1 && format.scheme().is_none() => {
-                    let [input] = picks.tile(cast_slice(inputs), 0);
-                    float::multiply_one(s, format, bytes, input, &mut sums[0], ahead);
-                }
+                Form::Bf16 => Kernel::Bf16,
+                Form::Floats if rows == 1 && format.scheme().is_none() => Kernel::OneFloat,
                 Form::Floats => {
-                    let columns = expand(s, matrix, strip, unpacked, expanded, ahead);
-                    float::multiply_many(s, columns, (cast_slice(inputs), picks), sums, ahead);
+                    Kernel::ManyFloats(expand(s, matrix, strip, unpacked, expanded, ahead))
                 }
+            };
+            // Results go to scattered cache lines. A few at a time, those stores hide behind the
+            // arithmetic of the next rows.
+            let is_last = columns.end == matrix.columns();
+            let at_once =
+                if is_last && rows > few_rows::<S>(format) { 2 * S::TILE_ROWS } else { rows };
+            let mut first = 0;
+            for sums in sums.chunks_mut(at_once) {
+                let picks = input.picks.part(first..first + sums.len());
+                match kernel {
+                    Kernel::FewBytes => integer::multiply_few(
+                        s,
+                        format,
+                        strip,
+                        (cast_slice(inputs), picks),
+                        unpacked,
+                        sums,
+                        ahead,
+                    ),
+                    Kernel::ManyBytes => integer::multiply_many(
+                        s,
+                        format,
+                        (unpacked, spans),
+                        (cast_slice(inputs), picks),
+                        sums,
+                        ahead,
+                    ),
+                    Kernel::Bf16 => {
+                        float::multiply_bf16(s, bytes, (cast_slice(inputs), picks), sums, ahead)
+                    }
+                    Kernel::OneFloat => {
+                        let [input] = picks.tile(cast_slice(inputs), 0);
+                        float::multiply_one(s, format, bytes, input, &mut sums[0], ahead);
+                    }
+                    Kernel::ManyFloats(columns) => {
+                        float::multiply_many(s, columns, (cast_slice(inputs), picks), sums, ahead)
+                    }
+                }
+                if is_last {
+                    s.vectorize(
+                        #[inline(always)]
+                        || {
+                            for (pick, sums) in (first..).zip(&*sums) {
+                                finish(pick, cast_slice(sums));
+                            }
+                        },
+                    );
+                }
+                first += sums.len();
             }
         }
-        sums
     }
+}
+
+/// What multiplies a strip, by the form and the number of the rows.
+#[derive(Clone, Copy)]
+enum Kernel<'a, F> {
+    FewBytes,
+    ManyBytes,
+    Bf16,
+    OneFloat,
+    ManyFloats(&'a [Pair<F>]),
 }
