@@ -9,7 +9,10 @@ use bytemuck::{Pod, Zeroable, cast};
 use half::bf16;
 use plait_weights::{Format, Strip};
 
-use super::layout::{Arithmetic, Layout, SPAN, SPANS};
+use super::{
+    layout::{Arithmetic, Layout, SPAN, SPANS},
+    paired,
+};
 use crate::simd::{Simd, math::ROUNDER};
 
 /// A strip of one row, rounded to signed bytes.
@@ -23,6 +26,8 @@ pub struct ByteStrip {
     /// is where the group's dot product starts. With them, it is the scaled sum as an `f32`, or
     /// under one scale the sums of groups 0 and 2, 1 and 3, 4 and 6... as the halves of a word.
     pub terms: [i32; 2 * SPANS],
+    /// Where each span's dot product starts if it is [`paired`].
+    pub paired_terms: [i32; SPANS],
 }
 
 /// A strip of one row, as it is.
@@ -114,9 +119,10 @@ fn quantize<S: Simd>(s: S, arithmetic: Arithmetic, values: &[f32], out: &mut Byt
             *largest = peak(s, span);
         }
     }
+    let largest = f32::from(if arithmetic.pairable { paired::LARGEST_INPUT } else { 127 });
     // Below this, the factor would overflow; such values round to zero.
-    let factors = peaks.map(|peak| if peak > 1e-30 { 127.0 / peak } else { 0.0 });
-    out.scales = peaks.map(|peak| peak / 127.0);
+    let factors = peaks.map(|peak| if peak > 1e-30 { largest / peak } else { 0.0 });
+    out.scales = peaks.map(|peak| peak / largest);
     let bytes: &mut [[i8; SPAN]; SPANS] = bytemuck::cast_mut(&mut out.quads);
     let mut sums = [0; 2 * SPANS];
     for (index, (bytes, span)) in bytes.iter_mut().zip(spans).enumerate() {
@@ -127,6 +133,12 @@ fn quantize<S: Simd>(s: S, arithmetic: Arithmetic, values: &[f32], out: &mut Byt
                 sums[2 * index + half] =
                     round(s, values, factors[index], &mut bytes[half * SPAN / 2..]);
             }
+        }
+    }
+    if arithmetic.pairable && s.has_spare_adders() {
+        for span in 0..spans.len() {
+            out.paired_terms[span] =
+                paired::input_term(&bytes[span]) - sums[span] * i32::from(arithmetic.zero);
         }
     }
     match (arithmetic.has_offsets, arithmetic.strip_scale) {

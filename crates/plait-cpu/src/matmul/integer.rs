@@ -12,7 +12,7 @@ use super::{
     layout::{
         Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, interleave, with_format,
     },
-    tile_of,
+    paired, tile_of,
 };
 use crate::{buffer::nth, simd::Simd};
 
@@ -28,6 +28,8 @@ pub struct Scales<S: Simd> {
 /// A strip of a block with a byte for each code: worth making when several rows will read it.
 pub struct Unpacked<S: Simd> {
     codes: [[Pair<S::I>; QUADS_PER_SPAN]; SPANS],
+    /// Per span, once the codes have been prepared for [`paired`] products.
+    paired_terms: [Pair<S::I>; SPANS],
     scales: Scales<S>,
 }
 
@@ -36,7 +38,7 @@ impl<S: Simd> Unpacked<S> {
         let (floats, ints) = ([s.splat(0.0); PANELS], [s.splat_int(0); PANELS]);
         let scales =
             Scales { groups: [floats; _], offsets: [floats; _], offset_multipliers: [ints; _] };
-        Self { codes: [[ints; _]; _], scales }
+        Self { codes: [[ints; _]; _], paired_terms: [ints; _], scales }
     }
 
     pub fn fill(
@@ -60,6 +62,20 @@ impl<S: Simd> Unpacked<S> {
                 }
             }
         ))
+    }
+
+    /// Prepares the codes for [`multiply_many`].
+    pub fn prepare(&mut self, s: S, format: Format) {
+        if is_paired(s, format) {
+            s.vectorize(
+                #[inline(always)]
+                || {
+                    for (codes, terms) in self.codes.iter_mut().zip(&mut self.paired_terms) {
+                        *terms = paired::prepare(s, codes);
+                    }
+                },
+            );
+        }
     }
 
     /// Writes the weights as `f32`, a column at a time.
@@ -96,6 +112,10 @@ impl<S: Simd> Unpacked<S> {
 #[inline(always)]
 fn byte<S: Simd>(s: S, quad: S::I, index: usize) -> S::I {
     s.and(s.shift_right(quad, 8 * index), s.splat_int(255))
+}
+
+fn is_paired<S: Simd>(s: S, format: Format) -> bool {
+    s.has_spare_adders() && matches!(format, Format::Q4_0 | Format::Q4_1 | Format::Q4K)
 }
 
 /// Where [`accumulate`] gets its codes.
@@ -328,7 +348,7 @@ fn group_dots<'a, S: Simd, K: Shape, C: Codes<S> + 'a, const T: usize>(
 #[inline(always)]
 fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
     s: S,
-    codes: &C,
+    (codes, paired): (&C, Option<&Unpacked<S>>),
     scales: &Scales<S>,
     spans: usize,
     inputs: [&ByteStrip; T],
@@ -358,12 +378,22 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
         for part in 0..SPAN / K::GROUP {
             let group = span * (SPAN / K::GROUP) + part;
             let mut dots = [[s.splat_int(0); PANELS]; T];
-            if !(K::OFFSETS || (S::SIGNED_CODES && K::BITS == 8)) {
+            if let Some(weights) = paired {
                 for row in 0..T {
-                    dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
+                    for panel in 0..PANELS {
+                        let term = s.splat_int(inputs[row].paired_terms[span]);
+                        dots[row][panel] = s.add_int(term, weights.paired_terms[span][panel]);
+                    }
                 }
+                paired::add_products(s, &weights.codes[span], &quads, &mut dots);
+            } else {
+                if !(K::OFFSETS || (S::SIGNED_CODES && K::BITS == 8)) {
+                    for row in 0..T {
+                        dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
+                    }
+                }
+                group_dots::<S, K, C, T>(s, codes, part * K::GROUP / 4, &quads, &mut dots);
             }
-            group_dots::<S, K, C, T>(s, codes, part * K::GROUP / 4, &quads, &mut dots);
             for row in 0..T {
                 for panel in 0..PANELS {
                     let (mut scale, total) = (scales.groups[group][panel], &mut totals[row][panel]);
@@ -412,7 +442,7 @@ pub fn multiply_few<S: Simd>(
                     let (inputs, sums) = (picks.tile::<_, T>(inputs, first), tile_of(sums, first));
                     accumulate::<S, Packed<F>, _, T>(
                         s,
-                        &packed,
+                        (&packed, None),
                         &scratch.scales,
                         spans,
                         inputs,
@@ -434,6 +464,15 @@ pub fn multiply_many<S: Simd>(
     sums: &mut [Pair<S::F>],
     ahead: &mut Ahead,
 ) {
+    if is_paired(s, format) {
+        return with_format!(format, [Q4_0 Q4_1 Q4K], |F| s.vectorize(
+            #[inline(always)]
+            || for_each_tile!(S::TILE_ROWS, picks.len(), |first, T| {
+                let (inputs, sums) = (picks.tile::<_, T>(inputs, first), tile_of(sums, first));
+                accumulate::<S, Packed<F>, _, T>(s, (weights, Some(weights)), &weights.scales, spans, inputs, sums, ahead);
+            })
+        ));
+    }
     // Unpacked, formats differ only in their shape, so several share a kernel.
     let like = match format {
         Format::Iq4Nl => Format::Q8_0,
@@ -446,7 +485,7 @@ pub fn multiply_many<S: Simd>(
         #[inline(always)]
         || for_each_tile!(S::TILE_ROWS, picks.len(), |first, T| {
             let (inputs, sums) = (picks.tile::<_, T>(inputs, first), tile_of::<_, T>(sums, first));
-            accumulate::<S, Packed<F>, _, T>(s, weights, &weights.scales, spans, inputs, sums, ahead);
+            accumulate::<S, Packed<F>, _, T>(s, (weights, None), &weights.scales, spans, inputs, sums, ahead);
         })
     ))
 }

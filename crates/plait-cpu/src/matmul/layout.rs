@@ -50,6 +50,8 @@ pub struct Arithmetic {
     pub has_offsets: bool,
     /// The code that stands for zero, as `Simd::dot` sees it.
     pub zero: u8,
+    /// Whether codes and inputs are small enough for [`super::paired`] products.
+    pub pairable: bool,
 }
 
 /// The layout of an integer format.
@@ -112,6 +114,7 @@ impl Layout {
             strip_scale: self.has_strip_scale(),
             group: self.scheme.group,
             has_offsets: self.scheme.has_offsets,
+            pairable: self.level_bits == 4,
             zero: if self.is_signed::<S>() { 0 } else { self.level_zero },
         }
     }

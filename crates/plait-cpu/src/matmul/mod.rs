@@ -6,6 +6,7 @@ mod input;
 mod integer;
 mod layout;
 mod pack;
+mod paired;
 
 use std::ops::Range;
 
@@ -303,6 +304,7 @@ impl Weights<'_> {
                 Form::Bytes(_) if rows <= few_rows::<S>(format) => Kernel::FewBytes,
                 Form::Bytes(_) => {
                     unpacked.fill(s, format, strip, ahead);
+                    unpacked.prepare(s, format);
                     Kernel::ManyBytes
                 }
                 Form::Bf16 => Kernel::Bf16,

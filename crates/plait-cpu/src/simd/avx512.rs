@@ -6,6 +6,7 @@ use super::{MAX_LANES, Simd, intrinsics};
 #[derive(Clone, Copy)]
 pub struct Avx512 {
     bf16: bool,
+    amd: bool,
 }
 
 impl Avx512 {
@@ -15,7 +16,9 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        present.then(|| Self { bf16: is_x86_feature_detected!("avx512bf16") })
+        // AMD has two vector adders beside its two multipliers. The name is "AuthenticAMD".
+        let amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        present.then(|| Self { bf16: is_x86_feature_detected!("avx512bf16"), amd })
     }
 }
 
@@ -81,6 +84,7 @@ impl Simd for Avx512 {
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn max_int(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epi32(a, b);
+        fn add_bytes(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi8(a, b);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
         fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn shift_left(a: __m512i, bits: usize) -> __m512i =
@@ -131,6 +135,11 @@ impl Simd for Avx512 {
                 square[12 + i] = _mm512_shuffle_i32x4::<0xdd>(ab, cd);
             }
         };
+    }
+
+    #[inline(always)]
+    fn has_spare_adders(self) -> bool {
+        self.amd
     }
 
     #[inline(always)]

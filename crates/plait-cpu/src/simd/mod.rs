@@ -78,6 +78,16 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unreachable!("only for SHORT_SUMS")
     }
 
+    /// Whether additions run on units that [`Self::dot`] leaves idle.
+    fn has_spare_adders(self) -> bool {
+        false
+    }
+
+    /// Adds byte to byte, wrapping round.
+    fn add_bytes(self, _a: Self::I, _b: Self::I) -> Self::I {
+        unreachable!("only if has_spare_adders")
+    }
+
     /// Whether [`Self::dot_bf16`] is there.
     fn has_bf16(self) -> bool {
         false

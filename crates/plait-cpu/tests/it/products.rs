@@ -16,7 +16,7 @@ fn matrix(case: &mut Case, format: Format, rows: usize, columns: usize) -> Matri
 fn every_format_multiplies_as_it_decodes() {
     for (seed, &format) in Format::ALL.iter().enumerate() {
         for exact in [true, false] {
-            let mut case = Case::new(seed as u64, 13);
+            let mut case = Case::new(seed as u64, 25);
             case.settings.exact = exact;
             // A ragged last strip where the format allows one, and a ragged last block.
             let columns = 512 + format.block_len() * case.rng.random_range(1..8) % 256;
@@ -35,13 +35,16 @@ fn every_format_multiplies_as_it_decodes() {
 #[test]
 fn inputs_that_are_whole_bytes_lose_nothing() {
     for &format in Format::ALL {
-        let mut case = Case::new(1, 7);
+        let mut case = Case::new(1, 19);
         case.settings.exact = false;
-        let values: Vec<f32> = (0..7 * 256)
+        // Inputs to 4-bit codes stop short of 127.
+        let most =
+            if matches!(format, Format::Q4_0 | Format::Q4_1 | Format::Q4K) { 120 } else { 127 };
+        let values: Vec<f32> = (0..19 * 256)
             .map(|i| match (i / 256, i % 32) {
-                (0, _) | (2.., 0) => 127.0,
-                (1, _) => -127.0,
-                _ => case.rng.random_range(-127..=127) as f32,
+                (0, _) | (2.., 0) => most as f32,
+                (1, _) => -most as f32,
+                _ => case.rng.random_range(-most..=most) as f32,
             })
             .collect();
         let x = case.table(&values);
