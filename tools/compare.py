@@ -14,6 +14,7 @@ from typing import Any
 # Each part, the measure of plait's that bounds it, and the ceiling of that measure.
 PARTS = {"prefill": ("prefill_gops", "int8_gops"), "decode": ("decode_gbps", "read_gbps")}
 HEADINGS = ["Model", "Part", "plait", "llama.cpp", "Ratio", "ik_llama.cpp", "Ratio", "Of ceiling"]
+HEADINGS += ["Peak / file, MiB", "Load, s"]
 
 Speeds = dict[str, float]
 
@@ -47,10 +48,19 @@ def ik_llama_cpp(args: argparse.Namespace, model: Path) -> Speeds:
     return {part: max(plain[part], repacked[part]) for part in plain}
 
 
-def rows(args: argparse.Namespace, model: Path, ceilings: dict[str, float]) -> list[list[str]]:
+def ceilings(args: argparse.Namespace) -> Any:
+    return run(args.threads, args.ceilings.absolute()) if args.ceilings else None
+
+
+def rows(args: argparse.Namespace, model: Path) -> list[list[str]]:
     names = ["prompt", "generate", "depth", "repetitions", "threads"]
     flags = [f"--{name}={getattr(args, name)}" for name in names]
+    # On a shared machine the ceilings drift, so they are the mean of just before and just after.
+    before = ceilings(args)
     ours = run(args.threads, args.plait, "bench", model, "--json", *flags)
+    after = ceilings(args)
+    size = model.stat().st_size
+    memory = f"{ours['peak_memory_bytes'] / 2**20:.0f} / {size / 2**20:.0f}"
     sizes = ["-p", args.prompt, "-n", args.generate, "-d", args.depth]
     peers = [
         peer(args, args.llama_bench, model, *sizes),
@@ -63,7 +73,8 @@ def rows(args: argparse.Namespace, model: Path, ceilings: dict[str, float]) -> l
         row = [model.stem, part, f"{speed:.1f}"]
         for theirs in (speeds.get(part) for speeds in peers):
             row += [f"{theirs:.1f}", f"{speed / theirs:.2f}x"] if theirs else ["", ""]
-        table.append([*row, f"{ours[measure] / ceilings[ceiling]:.0%}" if ceilings else ""])
+        share = f"{2 * ours[measure] / (before[ceiling] + after[ceiling]):.0%}" if before else ""
+        table.append([*row, share, memory, f"{ours['load_seconds']:.1f}"])
     return table
 
 
@@ -81,16 +92,13 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     args = parser.parse_args()
 
-    ceilings = run(args.threads, args.ceilings.absolute()) if args.ceilings else {}
     print(
         f"Tokens a second on {args.threads} threads, for {args.prompt} tokens of prefill and "
         f"{args.generate} of decode at depth {args.depth}."
     )
-    if ceilings:
-        print(f"The ceilings are {ceilings['int8_gops']} GOP/s and {ceilings['read_gbps']} GB/s.")
     print(f"\n| {' | '.join(HEADINGS)} |\n| --- | --- |{' ---: |' * (len(HEADINGS) - 2)}")
     for model in args.models:
-        for row in rows(args, model, ceilings):
+        for row in rows(args, model):
             print(f"| {' | '.join(row)} |", flush=True)
 
 

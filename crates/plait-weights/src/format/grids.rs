@@ -40,7 +40,7 @@ impl Grid {
     }
 
     /// Replaces the [`Points`] in a strip with their codes, and divides its scale.
-    pub(super) fn look_up(&self, strip: &mut Strip) {
+    pub fn look_up(&self, strip: &mut Strip) {
         strip.scales[0] /= f32::from(self.divisor);
         let Points { low, high, signs, .. } = bytemuck::cast(strip.codes);
         for (point, codes) in strip.codes.chunks_exact_mut(self.width).enumerate() {

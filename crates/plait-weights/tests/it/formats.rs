@@ -82,6 +82,7 @@ fn strips_keep_to_their_schemes() {
         let strips = matrix.read_rows(0..1, &mut scratch).chunks(format.bytes_for(Strip::LEN));
         for (bytes, weights) in strips.zip(matrix.to_f32()[..matrix.columns()].chunks(Strip::LEN)) {
             format.unpack(bytes, &mut strip);
+            format.grid().inspect(|grid| grid.look_up(&mut strip));
             for (i, &weight) in weights.iter().enumerate() {
                 let (block, group, code) = (i / scheme.block, i / scheme.group, strip.codes[i]);
                 assert!(u32::from(code) < 1 << scheme.bits, "{format}");
