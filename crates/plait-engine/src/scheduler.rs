@@ -1,13 +1,16 @@
 //! One step for all requests: admit, share out the rows, compute, and take the results.
 
-use std::time::Instant;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use arrayvec::ArrayVec;
-use plait_plan::{DRAFT_STEP_ROWS, Span};
+use plait_plan::{DRAFT_STEP_ROWS, Span, State};
 use plait_text::shared_prefix;
 
 use crate::{
-    Engine, Event, RequestId, Result,
+    Engine, Error, Event, Finish, RequestId, Result,
     checkpoints::{Marks, Odds, WORTH_A_STOP, fork_at},
     job::{Job, Listener, Turn},
     logits,
@@ -19,15 +22,16 @@ const PREFILL_BESIDE_DECODE: usize = 32;
 
 impl Engine {
     /// Computes one step for all requests together, and tells `listener` what came of it. Returns
-    /// whether there is more to do.
+    /// whether there is more to do: unfinished requests, or checkpoints to write to disk.
     pub fn step(&mut self, mut listener: impl FnMut(RequestId, Event)) -> bool {
+        let was_idle = self.jobs.is_empty();
         self.reclaim();
         self.admit(&mut listener);
         let is_decode_only = self.share_rows();
         if let Err(error) = self.compute(is_decode_only, &mut listener) {
             // The device failed, and nothing says on whose rows.
             for job in self.jobs.iter_mut().filter(|job| job.turn.rows > 0) {
-                job.outcome = Some(Err(crate::Error::Step(error.to_string())));
+                job.outcome = Some(Err(Error::Step(error.to_string())));
             }
         }
         while let Some(index) = self.jobs.iter().position(|job| job.outcome.is_some()) {
@@ -39,7 +43,12 @@ impl Engine {
             }
         }
         let disk = self.checkpoints.disk.as_mut();
-        disk.is_some_and(|disk| disk.pump(&mut *self.program)) || !self.jobs.is_empty()
+        let is_writing = disk.is_some_and(|disk| disk.pump(&mut *self.program));
+        if is_writing && was_idle {
+            // Otherwise the caller's loop would spin while the disk works.
+            thread::sleep(Duration::from_micros(200));
+        }
+        is_writing || !self.jobs.is_empty()
     }
 
     /// Runs the oldest requests that fit in memory together, and pauses the rest.
@@ -106,7 +115,7 @@ impl Engine {
     }
 
     /// Lets a job read on from `state`, given where it `parted` from earlier texts.
-    pub(crate) fn set_off(&mut self, index: usize, state: plait_plan::State, parted: usize) {
+    pub(crate) fn set_off(&mut self, index: usize, state: State, parted: usize) {
         let job = &mut self.jobs[index];
         if self.checkpoints.need_marks() {
             job.marks = Marks::new(state.position(), job.tokens.len(), &job.boundaries, parted);
@@ -245,7 +254,7 @@ impl Engine {
     }
 
     /// Removes a job, and gives its outcome if it has one.
-    pub(crate) fn retire(&mut self, index: usize) -> Option<Result<crate::Finish>> {
+    pub(crate) fn retire(&mut self, index: usize) -> Option<Result<Finish>> {
         let shelved = self.shelve(index);
         let Job { slot, tokens, outcome, .. } = self.jobs.remove(index);
         self.speculator.end(slot, &tokens);

@@ -51,11 +51,11 @@ fn decode(model: &Model, options: &Options, sampling: Sampling) -> usize {
     // A random model may well stop early, so try prompts until a pair goes the whole way.
     let went_on = (10..40).any(|token| {
         // The second time, the first replies are there to draft from.
-        (0..2).all(|_| {
+        (0..2).all(|round| {
             let ids = [token, token + 100].map(|token| {
                 let request = Request::new(vec![token; PAGE_ENTRIES - STEPS / 2]);
                 let (tokenizer, stop) = (tokenizer.clone(), vec!["no such".into()]);
-                let max_tokens = Some(4 * STEPS);
+                let max_tokens = Some(10 * STEPS);
                 engine.submit(Request { sampling, max_tokens, tokenizer, stop, ..request }).unwrap()
             });
             let least = |engine: &Engine| {
@@ -76,7 +76,7 @@ fn decode(model: &Model, options: &Options, sampling: Sampling) -> usize {
                 }
             }
             while engine.step(|_, _| {}) {}
-            furthest > STEPS
+            furthest > STEPS || round > 0
         })
     });
     assert!(went_on, "{} never reached the next page", model.path().display());

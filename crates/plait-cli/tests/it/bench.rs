@@ -34,3 +34,14 @@ fn impossible_sizes_are_refused() {
         .refuses(&["18", "17"]);
     desk.plait(&format!("bench @llama --depth {}", usize::MAX)).refuses(&["context"]);
 }
+
+#[test]
+fn each_of_several_sequences_decodes_after_its_own_prompt() {
+    let desk = Desk::new();
+    let line = "bench @qwen3_5 --sequences 3 --prompt 70 --generate 4 --depth 2";
+    let table = desk.plait(line).succeeds().stdout;
+    assert!(table.contains("210 tokens at depth 2") && table.contains("12 tokens at depth 72"));
+    let json = desk.plait(&format!("{line} --json")).json();
+    assert!(json["sequences"] == 3 && json["decode_tps"].as_f64().unwrap() > 0.0, "{json}");
+    desk.plait("bench @llama --sequences 1000").refuses(&["1000", "256"]);
+}

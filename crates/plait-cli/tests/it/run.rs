@@ -91,3 +91,14 @@ fn a_closed_stdout_ends_the_reply_quietly() {
     child.stdout.take().unwrap().read_exact(&mut [0; 3]).unwrap();
     assert_eq!(Outcome::from(child.wait_with_output().unwrap()).succeeds().stderr, "");
 }
+
+#[test]
+fn speculation_shows_in_the_statistics_and_not_in_the_reply() {
+    let desk = Desk::new();
+    desk.write_scripted("model", "abcda");
+    let run = |flags| desk.plait(&format!("run model abcdabcd --raw --max-tokens 99{flags}"));
+    let (on, off) = (run("").succeeds(), run(" --speculate off").succeeds());
+    assert!(on.stdout == off.stdout && !off.stderr.contains("drafted"), "{on:?} {off:?}");
+    on.notes(&["99 generated", "drafted", "accepted"]);
+    run(" --speculate off --draft model").refuses(&["--draft", "--speculate off"]);
+}

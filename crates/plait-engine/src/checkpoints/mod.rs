@@ -44,7 +44,7 @@ impl fmt::Display for Miss {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Off => write!(out, "checkpoints are off"),
-            Self::Unseen => write!(out, "no earlier prompt starts like this one"),
+            Self::Unseen => write!(out, "no remembered text starts like the prompt"),
             Self::Diverged { at } => {
                 write!(out, "the prompt parts from an earlier one at token {at}")
             }

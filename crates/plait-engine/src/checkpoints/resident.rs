@@ -27,8 +27,8 @@ pub(super) struct Resident {
     /// How many checkpoints hold each block.
     holders: HashMap<usize, u32>,
     block_bytes: usize,
-    /// Rises to the worth of each evicted checkpoint, so that one which is never used again is
-    /// overtaken in the end, however much it could save.
+    /// Rises to the worth of each evicted checkpoint, and a little with each new one, so that one
+    /// which is never used again is overtaken in the end, however much it could save.
     clock: f64,
     /// The lengths and fingerprints of the latest evictions.
     evicted: VecDeque<(usize, u64)>,
@@ -99,7 +99,9 @@ impl Resident {
             return Ok(());
         }
         let mut state = program.fork(state)?;
+        let known = self.tree.tokens();
         let node = self.tree.reach(tokens);
+        self.clock += (self.tree.tokens() - known) as f64 / self.budget as f64;
         if let Some(same) = self.tree.value(node).take() {
             program.release(state)?;
             (state, odds) = (same.state, odds.max(same.odds));

@@ -1,12 +1,18 @@
 //! The library, on the small models under `fixtures/`.
 
+mod batching;
+mod desk;
 mod fitting;
+mod histories;
 mod replies;
+mod reuse;
 mod sameness;
+mod trees;
 
 use std::path::{Path, PathBuf};
 
 use plait_engine::{Engine, Model, Options, Setup};
+use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
@@ -31,6 +37,12 @@ fn engine(model: &Model, options: &Options) -> Engine {
 /// Ordinary tokens in no simple order.
 fn tokens(count: usize, salt: u32) -> Vec<u32> {
     (0..count as u32).map(|index| 3 + (index * index + 31 * index + 97 * salt) % 251).collect()
+}
+
+/// Ordinary tokens that do not repeat themselves.
+fn noise(count: usize, seed: u64) -> Vec<u32> {
+    let mut random = StdRng::seed_from_u64(seed);
+    (0..count).map(|_| random.random_range(10..250)).collect()
 }
 
 fn bits(logits: &[f32]) -> Vec<u32> {

@@ -1,5 +1,6 @@
 //! Tests of the public interface. `tools/make_text_cases.py` writes the fixtures.
 
+mod boundaries;
 mod chat;
 mod loading;
 mod recorded;
