@@ -43,7 +43,7 @@ pub struct Arguments {
     /// Whether to guess tokens ahead, which never changes the reply: auto or off
     #[arg(long, value_name = "MODE", default_value = "auto")]
     speculate: Speculation,
-    /// A smaller model with the same vocabulary, to guess with
+    /// What to guess with: a smaller model with the same vocabulary, or this one's separate head
     #[arg(long, value_name = "MODEL")]
     draft: Option<String>,
     /// The most memory for a chat's checkpoints, such as 2GB [default: half of what the weights
@@ -116,9 +116,14 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let mut conversation =
         Conversation::open(arguments.session.as_deref(), arguments.system.as_deref())?;
     let model = arguments.model.open()?;
-    let model = if speculates { model.with_head()? } else { model };
+    let (model, draft) = match arguments.draft.as_deref().map(load::fetch).transpose()? {
+        Some(path) if Model::is_head(&path)? => (model.with_head_from(path)?, None),
+        Some(path) => (model, Some(Model::open(path)?)),
+        None if speculates => (model.with_head()?, None),
+        None => (model, None),
+    };
     let sampling = arguments.sampling.resolve(&model)?;
-    let (setup, draft) = fit(arguments, &model, interactive)?;
+    let (setup, draft) = fit(arguments, &model, draft, interactive)?;
 
     let (mut engine, (tokenizer, template, prompt)) = load::pack_while(setup, |setup| {
         let tokenizer = model.tokenizer()?;
@@ -161,12 +166,16 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 }
 
 /// Fits the model into the memory that the draft model, if any, leaves.
-fn fit(arguments: &Arguments, model: &Model, interactive: bool) -> Result<(Setup, Option<Setup>)> {
+fn fit(
+    arguments: &Arguments,
+    model: &Model,
+    draft: Option<Model>,
+    interactive: bool,
+) -> Result<(Setup, Option<Setup>)> {
     let mut options = arguments.model.engine.options()?;
-    let draft = arguments.draft.as_deref().map(|name| -> Result<Setup> {
-        let draft = Model::open(load::fetch(name)?)?;
+    let draft = draft.map(|draft| {
         let context = options.context.or(Some(draft.context().min(DRAFT_CONTEXT)));
-        Ok(Setup::new(&draft, &Options { context, ..options.clone() })?)
+        Setup::new(&draft, &Options { context, ..options.clone() })
     });
     let draft = draft.transpose()?;
     options.memory = draft.as_ref().map(Setup::spare_bytes);

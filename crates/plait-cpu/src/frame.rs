@@ -53,6 +53,8 @@ pub struct Frame<'a> {
     pub draft_entries: Disjoint<'a, u8>,
     /// Whether an accepted draft is being written to its state, with no use for outputs.
     pub replaying: bool,
+    /// The hidden row that a head's guess starts from.
+    pub recalled: &'a [f32],
 }
 
 /// Per log, where the first draft row's entry starts; then the size of them all.

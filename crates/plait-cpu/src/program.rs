@@ -5,7 +5,7 @@ use std::{ops::Range, time::Instant};
 use memmap2::MmapMut;
 use plait_plan::{
     DRAFT_STEP_ROWS, Error, HostMemory, Memory, Op, Plan, Program, Result, Settings, Span, Stage,
-    StageTimes, State, StateLayout, Value,
+    StageTimes, State, StateLayout,
 };
 
 use crate::{
@@ -20,12 +20,33 @@ use crate::{
     workspace::{Workers, Workspace},
 };
 
+/// What a step computes.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Plain,
+    Drafts,
+    Head,
+}
+
+/// What each [`Pass`] runs. Without a head, that pass has no nodes.
+struct Passes {
+    plans: [Plan; 2],
+    stores: [Store; 2],
+    schedules: [Schedule; 3],
+}
+
+impl Passes {
+    fn get(&self, pass: Pass) -> (&Plan, &Schedule, &Store) {
+        let part = usize::from(pass == Pass::Head);
+        (&self.plans[part], &self.schedules[pass as usize], &self.stores[part])
+    }
+}
+
 pub struct CpuProgram<S: Simd> {
     simd: S,
-    plan: Plan,
-    /// For steps without drafts, and with them.
-    schedules: [Schedule; 2],
-    store: Store,
+    passes: Passes,
+    /// That of the step in progress, or of the last one.
+    pass: Pass,
     layout: StateLayout,
     memory: HostMemory,
     arenas: Vec<Arena>,
@@ -37,7 +58,8 @@ pub struct CpuProgram<S: Simd> {
     /// The rows of the path being accepted.
     path: Vec<Row>,
     shape: Shape,
-    has_drafts: bool,
+    /// The hidden row that the head's next guess starts from.
+    recalled: Vec<f32>,
     encoded: products::Encoded,
     attention: attention::Scratch,
     experts: experts::Scratch,
@@ -49,17 +71,21 @@ pub struct CpuProgram<S: Simd> {
 impl<S: Simd> CpuProgram<S> {
     pub fn new(simd: S, plan: &Plan, settings: &Settings, options: &CpuOptions) -> Result<Self> {
         let mut workers = Pool::new(options.threads, || Workspace::new(simd))?;
-        let schedules = [false, true].map(|drafts| Schedule::new(plan, drafts));
+        let head = plan.head().cloned().unwrap_or_default();
+        let schedules = [(plan, false), (plan, true), (&head, false)]
+            .map(|(plan, drafts)| Schedule::new(plan, drafts));
         let elements = (schedules[0].shared_width * settings.max_rows)
-            .max(schedules[1].shared_width * settings.max_rows.min(DRAFT_STEP_ROWS));
+            .max(schedules[1].shared_width * settings.max_rows.min(DRAFT_STEP_ROWS))
+            .max(schedules[2].shared_width);
         let layout = StateLayout::new(plan, settings);
         let drafted = Drafted::new(plan, &layout);
         let placement = Placement::new(simd, plan, settings.exact, options.stream_experts);
+        let stores = placement.pack(simd, plan, &mut workers)?;
+        let hidden = head.outputs().get(1).map_or(0, |&hidden| head.width(hidden));
         Ok(Self {
             simd,
-            plan: plan.clone(),
-            schedules,
-            store: placement.pack(simd, plan, &mut workers)?,
+            passes: Passes { plans: [plan.clone(), head], stores, schedules },
+            pass: Pass::Plain,
             layout,
             memory: HostMemory::default(),
             arenas: Vec::with_capacity(HostMemory::ROOM),
@@ -69,7 +95,7 @@ impl<S: Simd> CpuProgram<S> {
             rows: Vec::with_capacity(settings.max_rows),
             path: Vec::with_capacity(DRAFT_STEP_ROWS),
             shape: Shape::default(),
-            has_drafts: false,
+            recalled: vec![0.0; hidden],
             encoded: products::Encoded::default(),
             attention: attention::Scratch::default(),
             experts: experts::Scratch::default(),
@@ -80,7 +106,12 @@ impl<S: Simd> CpuProgram<S> {
     }
 
     fn schedule(&self) -> &Schedule {
-        &self.schedules[usize::from(self.has_drafts)]
+        self.passes.get(self.pass).1
+    }
+
+    fn output_extent(&self, index: usize) -> Range<usize> {
+        let (plan, schedule, _) = self.passes.get(self.pass);
+        self.shape.extent(plan, schedule, plan.outputs()[index])
     }
 
     fn find_arenas(&mut self) {
@@ -91,13 +122,13 @@ impl<S: Simd> CpuProgram<S> {
 
     /// Drops the rows that no output is wanted for.
     fn narrow(&mut self) {
-        let schedule = &self.schedules[usize::from(self.has_drafts)];
+        let (plan, schedule, _) = self.passes.get(self.pass);
         let wanted = (0..self.rows.len()).filter(|&row| self.rows[row].wanted);
         for &value in &schedule.carried {
             gather(
                 &mut self.values,
-                self.shape.extent(&self.plan, schedule, value),
-                self.plan.width(value),
+                self.shape.extent(plan, schedule, value),
+                plan.width(value),
                 wanted.clone(),
             );
         }
@@ -108,10 +139,11 @@ impl<S: Simd> CpuProgram<S> {
     /// Runs some nodes as one job, on the step's rows or else on a path with its own `shape`.
     fn run(&mut self, (nodes, stage): (Range<usize>, Stage), spans: &[Span], path: Option<Shape>) {
         let started = Instant::now();
+        let (plan, schedule, store) = self.passes.get(self.pass);
         let frame = &Frame {
-            plan: &self.plan,
-            schedule: &self.schedules[usize::from(self.has_drafts)],
-            store: &self.store,
+            plan,
+            schedule,
+            store,
             layout: &self.layout,
             spans,
             rows: if path.is_some() { &self.path } else { &self.rows },
@@ -122,6 +154,7 @@ impl<S: Simd> CpuProgram<S> {
             drafted: &self.drafted,
             draft_entries: Disjoint::new(&mut self.draft_entries),
             replaying: path.is_some(),
+            recalled: &self.recalled,
         };
         let (s, workers, encoded) = (self.simd, &mut self.workers, &mut self.encoded);
         match &frame.node(frame.job.start).op {
@@ -177,7 +210,8 @@ impl<S: Simd> Program for CpuProgram<S> {
             }));
         }
         self.shape = Shape { room: self.rows.len(), first: 0, rows: self.rows.len() };
-        self.has_drafts = spans.iter().any(|span| span.parents.is_some());
+        let has_drafts = spans.iter().any(|span| span.parents.is_some());
+        self.pass = if has_drafts { Pass::Drafts } else { Pass::Plain };
         self.find_arenas();
 
         let Schedule { jobs, narrow_from, .. } = self.schedule();
@@ -196,7 +230,7 @@ impl<S: Simd> Program for CpuProgram<S> {
             let row = self
                 .rows
                 .get(first + token)
-                .filter(|_| self.has_drafts)
+                .filter(|_| self.pass == Pass::Drafts)
                 .ok_or(Error::NoSuchDraft(token))?;
             self.path.push(Row { span: 0, index, position: start + index, ..*row });
             tokens[index] = row.token;
@@ -205,18 +239,18 @@ impl<S: Simd> Program for CpuProgram<S> {
         self.layout.check(&spans)?;
         self.find_arenas();
 
-        let (schedule, rest) =
-            (&self.schedules[1], Shape { first, rows: self.rows.len() - first, ..self.shape });
+        let (plan, schedule, _) = self.passes.get(Pass::Drafts);
+        let rest = Shape { first, rows: self.rows.len() - first, ..self.shape };
         for &value in &schedule.replayed {
             gather(
                 &mut self.values,
-                rest.extent(&self.plan, schedule, value),
-                self.plan.width(value),
+                rest.extent(plan, schedule, value),
+                plan.width(value),
                 path.iter().copied(),
             );
         }
-        for index in 0..self.plan.nodes().len() {
-            let node = &self.plan.nodes()[index];
+        for index in 0..plan.nodes().len() {
+            let node = &self.passes.plans[0].nodes()[index];
             if node.op.writes_state() {
                 self.run(
                     (index..index + 1, node.stage),
@@ -228,9 +262,30 @@ impl<S: Simd> Program for CpuProgram<S> {
         Ok(())
     }
 
+    /// Only the last token is computed: the earlier ones' entries are still among the drafted.
+    fn compute_head(&mut self, chain: &Span) -> Result<&[f32]> {
+        let spans = std::slice::from_ref(chain);
+        // The kernels follow this state's blocks, and would write to them but for a draft.
+        self.layout.check(spans)?;
+        let head = self.passes.plans[0].head().filter(|_| chain.parents.is_some());
+        let (head, index) = (head.ok_or(Error::NoHead)?, chain.tokens.len() - 1);
+        if index == 0 {
+            let registers = bytemuck::cast_slice(self.memory.bytes(chain.state.registers()));
+            self.recalled.copy_from_slice(&registers[self.layout.register(head.recalled())]);
+        }
+        let (position, token) = (head.guess_position(chain, index), chain.tokens[index]);
+        self.rows.clear();
+        self.rows.push(Row { span: 0, index, position, token, wanted: true });
+        (self.shape, self.pass) = (Shape { room: 1, first: 0, rows: 1 }, Pass::Head);
+        self.find_arenas();
+        self.run_jobs(0..self.schedule().jobs.len(), spans);
+        let hidden = self.output_extent(1);
+        self.recalled.copy_from_slice(&bytemuck::cast_slice(&self.values)[hidden]);
+        Ok(self.output(0))
+    }
+
     fn output(&self, index: usize) -> &[f32] {
-        let value: Value = self.plan.outputs()[index];
-        &bytemuck::cast_slice(&self.values)[self.shape.extent(&self.plan, self.schedule(), value)]
+        &bytemuck::cast_slice(&self.values)[self.output_extent(index)]
     }
 
     fn take_times(&mut self) -> StageTimes {

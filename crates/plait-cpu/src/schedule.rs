@@ -57,9 +57,9 @@ fn kind(op: &Op) -> Kind {
     }
 }
 
-/// Whether an operation reads earlier rows of its input too.
+/// Whether an operation reads other rows of its input too.
 fn looks_back(op: &Op) -> bool {
-    matches!(op, Op::Convolve { .. })
+    matches!(op, Op::Convolve { .. } | Op::Keep(_))
 }
 
 fn group(plan: &Plan, narrow_from: usize) -> Vec<Job> {

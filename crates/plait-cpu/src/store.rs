@@ -1,9 +1,9 @@
 //! All of a plan's matrices, packed into one allocation.
 
-use std::ops::Range;
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use memmap2::MmapMut;
-use plait_plan::{Op, Plan, Result};
+use plait_plan::{Node, Op, Plan, Result};
 
 use crate::{
     buffer::{Disjoint, nth, reserve},
@@ -19,6 +19,13 @@ const PIECE_BYTES: usize = 2 << 20;
 struct Entry {
     tiled: Tiled,
     place: Option<Range<usize>>,
+    /// Whether the place is that of another entry with the same matrix.
+    is_shared: bool,
+}
+
+/// A plan's nodes, and then its head's.
+fn all_nodes(plan: &Plan) -> impl Iterator<Item = &Node> {
+    plan.nodes().iter().chain(plan.head().into_iter().flat_map(Plan::nodes))
 }
 
 /// Where each matrix will go.
@@ -31,7 +38,8 @@ pub struct Placement {
 impl Placement {
     pub fn new<S: Simd>(s: S, plan: &Plan, exact: bool, stream_experts: bool) -> Self {
         let mut this = Self { nodes: Vec::new(), packed_bytes: 0 };
-        for node in plan.nodes() {
+        let mut first_users: HashMap<&str, usize> = HashMap::new();
+        for (index, node) in all_nodes(plan).enumerate() {
             let matrices = match &node.op {
                 Op::Linear { weights, groups } => {
                     let rows = weights.rows() / groups;
@@ -44,9 +52,17 @@ impl Placement {
                 Op::Experts(_) => stream_experts,
                 _ => false,
             };
-            let entries = matrices.into_iter().map(|matrix| {
-                let tiled = Tiled::new(s, matrix, exact);
-                Entry { place: (!mapped).then(|| this.place(&tiled)), tiled }
+            let first_user = match &node.op {
+                Op::Linear { weights, .. } => *first_users.entry(weights.name()).or_insert(index),
+                _ => index,
+            };
+            let entries = matrices.into_iter().enumerate().map(|(rank, matrix)| {
+                let twin = this.nodes.get(first_user).and_then(|entries| entries.get(rank));
+                let shared =
+                    twin.filter(|t| t.tiled.matrix.is(&matrix)).and_then(|t| t.place.clone());
+                let (tiled, is_shared) = (Tiled::new(s, matrix, exact), shared.is_some());
+                let place = if mapped { None } else { shared.or_else(|| Some(this.place(&tiled))) };
+                Entry { tiled, place, is_shared }
             });
             let entries = entries.collect();
             this.nodes.push(entries);
@@ -62,11 +78,12 @@ impl Placement {
     }
 
     fn share_tied_tables(&mut self, plan: &Plan) {
-        for (index, node) in plan.nodes().iter().enumerate() {
+        for (index, node) in all_nodes(plan).enumerate() {
             let Op::Embed(table) = &node.op else { continue };
             let mut twins =
                 self.nodes.iter().flatten().filter(|entry| entry.tiled.matrix.is(table));
             self.nodes[index][0].place = twins.find_map(|entry| entry.place.clone());
+            self.nodes[index][0].is_shared = true;
         }
     }
 
@@ -75,12 +92,16 @@ impl Placement {
         self.packed_bytes
     }
 
-    pub fn pack<S: Simd>(self, s: S, plan: &Plan, workers: &mut Workers<S>) -> Result<Store> {
+    /// The stores of the plan and of its head.
+    pub fn pack<S: Simd>(
+        mut self,
+        s: S,
+        plan: &Plan,
+        workers: &mut Workers<S>,
+    ) -> Result<[Store; 2]> {
         let mut memory = reserve(self.packed_bytes)?;
-        let products = self.nodes.iter().zip(plan.nodes());
-        let products = products.filter(|(_, node)| !matches!(node.op, Op::Embed(_)));
         let mut pieces = Vec::new();
-        for Entry { tiled, place } in products.flat_map(|(entries, _)| entries) {
+        for Entry { tiled, place, .. } in self.nodes.iter().flatten().filter(|e| !e.is_shared) {
             let Some(place) = place else { continue };
             let blocks = tiled.blocks;
             let step = PIECE_BYTES.div_ceil(tiled.block_bytes);
@@ -104,21 +125,22 @@ impl Placement {
         {
             matrix.release_rows(0..matrix.rows());
         }
-        Ok(Store { nodes: self.nodes, memory })
+        let (head, memory) = (self.nodes.split_off(plan.nodes().len()), Arc::new(memory));
+        Ok([self.nodes, head].map(|nodes| Store { nodes, memory: Arc::clone(&memory) }))
     }
 }
 
 /// The weights, ready for the kernels.
 pub struct Store {
     nodes: Vec<Vec<Entry>>,
-    memory: MmapMut,
+    memory: Arc<MmapMut>,
 }
 
 impl Store {
     /// One of a node's matrices, in the order of [`Placement::nodes`].
     #[inline]
     pub fn weights(&self, node: usize, index: usize) -> Weights<'_> {
-        let Entry { tiled, place } = &self.nodes[node][index];
+        let Entry { tiled, place, .. } = &self.nodes[node][index];
         Weights { tiled, packed: place.clone().map(|place| &self.memory[place]) }
     }
 }

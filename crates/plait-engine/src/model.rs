@@ -10,6 +10,9 @@ use crate::{ChatTemplate, Checkpoint, Format, Recipe, Result, Tokenizer};
 pub struct Model {
     checkpoint: Checkpoint,
     described: plait_models::Model,
+    is_random: bool,
+    /// What [`Self::quantize`] rounded to.
+    rounded: Option<Format>,
 }
 
 impl Model {
@@ -17,24 +20,47 @@ impl Model {
     /// path of a model on Hugging Face.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let checkpoint = Checkpoint::open(path.as_ref())?;
-        Ok(Self { described: plait_models::load(&checkpoint)?, checkpoint })
+        let described = plait_models::load(&checkpoint)?;
+        Ok(Self { checkpoint, described, is_random: false, rounded: None })
     }
 
     /// A model with the shapes of a `config.json` and random weights, for timing.
     pub fn random(config: impl AsRef<Path>, recipe: Recipe) -> Result<Self> {
         let checkpoint = Checkpoint::open(config.as_ref())?;
-        Ok(Self { described: plait_models::random(&checkpoint, recipe)?, checkpoint })
+        let described = plait_models::random(&checkpoint, recipe)?;
+        Ok(Self { checkpoint, described, is_random: true, rounded: None })
     }
 
     /// Rounds the weights to `format` when they are packed.
     pub fn quantize(mut self, format: Format) -> Result<Self> {
         self.described.plan = rewrite::quantize(&self.described.plan, format)?;
-        Ok(self)
+        Ok(Self { rounded: Some(format), ..self })
     }
 
     /// Adds the checkpoint's multi-token head, if it has one, for speculation to draft with.
     pub fn with_head(self) -> Result<Self> {
-        Ok(self)
+        if self.is_random {
+            return Ok(self);
+        }
+        let described = plait_models::load_with_head(&self.checkpoint, &self.checkpoint)?;
+        self.redescribed(described)
+    }
+
+    /// Whether `path` holds only a multi-token head, such as a Gemma 4 assistant.
+    pub fn is_head(path: impl AsRef<Path>) -> Result<bool> {
+        Ok(plait_models::is_head(&Checkpoint::open(path.as_ref())?))
+    }
+
+    /// Adds a multi-token head that is published apart from its model.
+    pub fn with_head_from(self, path: impl AsRef<Path>) -> Result<Self> {
+        let head = Checkpoint::open(path.as_ref())?;
+        let described = plait_models::load_with_head(&self.checkpoint, &head)?;
+        self.redescribed(described)
+    }
+
+    fn redescribed(self, described: plait_models::Model) -> Result<Self> {
+        let model = Self { described, is_random: false, ..self };
+        model.rounded.into_iter().try_fold(model, Self::quantize)
     }
 
     /// Loads the model's tokenizer.

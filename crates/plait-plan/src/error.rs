@@ -18,6 +18,8 @@ pub enum Error {
     BadDraft { tokens: usize, parents: usize },
     #[error("the last step had no draft with a token {0} for this state")]
     NoSuchDraft(usize),
+    #[error("this model has no multi-token head")]
+    NoHead,
     #[error("a state at token {from} cannot go back to token {to}")]
     CannotRewind { from: usize, to: usize },
     #[error("saved state of {found} bytes does not fit where {expected} belong")]

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use plait_weights::Matrix;
 
-use crate::{LogId, Pool, RegisterId, Route, Select, Sinkhorn};
+use crate::{Log, LogId, Pool, RegisterId, Route, Select, Sinkhorn};
 
 /// A small constant, such as a norm's gain.
 pub type Vector = Arc<[f32]>;
@@ -65,6 +65,11 @@ pub enum Op {
         /// The earlier inputs, oldest first.
         history: RegisterId,
     },
+    /// `x`: no output. Leaves the row in a register, if its outputs are wanted.
+    Keep(RegisterId),
+    /// No input: in a head, the register for the first guess, and after that the head's second
+    /// output for the guess before.
+    Recall(RegisterId),
     /// `query`, `key`, `value`, `decay`, `rate`: the gated delta rule.
     DeltaRule(DeltaRule),
     /// `query`, `key`, `value`, `decay`, `probe`, `erase`: RWKV-7's generalised delta rule.
@@ -84,8 +89,13 @@ pub enum Op {
 }
 
 impl Op {
-    /// Whether later tokens depend on this operation, so that it must see every row of a step.
+    /// Whether it changes a log or a register.
     pub fn writes_state(&self) -> bool {
+        self.needs_every_row() || matches!(self, Op::Keep(_))
+    }
+
+    /// Whether later tokens depend on this operation, so that it must see every row of a step.
+    pub fn needs_every_row(&self) -> bool {
         matches!(self, Op::Convolve { .. } | Op::DeltaRule(_) | Op::Wkv(_) | Op::Append(_))
     }
 
@@ -235,6 +245,8 @@ pub struct Wkv {
 pub enum Visible {
     /// All of them, or all in the log's window if it has one.
     All,
+    /// The same but for its own, which a head that reads another model's log does not have.
+    Earlier,
     /// Those in the runs that the `selection` input numbers, in ascending order and padded with
     /// negative numbers. Run `i` is this many entries, starting at `i` times as many.
     Selected(usize),
@@ -249,6 +261,19 @@ pub struct Source {
     pub values: LogId,
     /// The entries that count.
     pub visible: Visible,
+}
+
+impl Source {
+    /// Whether it needs a selection.
+    pub fn selects(&self) -> bool {
+        matches!(self.visible, Visible::Selected(_))
+    }
+
+    /// The entries of its `log` that the token at `position` sees, before any selection.
+    pub fn logged(&self, log: &Log, position: usize) -> Range<usize> {
+        let all = log.visible(position);
+        if self.visible == Visible::Earlier { all.start..position / log.stride } else { all }
+    }
 }
 
 /// Grouped-query attention with one softmax over all its sources.

@@ -35,6 +35,10 @@ pub trait Program: Send {
     /// been a draft. [`Program::accept`] has checked the path and found pages for it.
     fn replay(&mut self, state: &mut State, span: usize, path: &[usize]) -> Result<()>;
 
+    /// Runs the head on the last token of a `chain`, a draft that [`Program::guess`] has checked.
+    /// The calls just before this one were for its earlier tokens. Returns the logits.
+    fn compute_head(&mut self, chain: &Span) -> Result<&[f32]>;
+
     /// The wanted rows of one of the plan's outputs in the last step, span after span.
     fn output(&self, index: usize) -> &[f32];
 
@@ -74,6 +78,30 @@ pub trait Program: Send {
             match span.parents {
                 Some(parents) => span.state.draft = Some(Draft::new(step, index, parents)),
                 None => span.state.advance(span.tokens.len(), layout, memory),
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the plan's head from `token`, which follows a `state` whose last outputs were wanted.
+    /// `choose` gets each guess's logits, and gives the token to go on from, if any. The state
+    /// stays as it is, but the last step's outputs and drafts are lost.
+    fn guess(
+        &mut self,
+        state: &mut State,
+        token: u32,
+        choose: &mut dyn FnMut(&[f32]) -> Option<u32>,
+    ) -> Result<()> {
+        let parents: [usize; DRAFT_STEP_ROWS] = std::array::from_fn(|index| index);
+        let mut tokens = [token; DRAFT_STEP_ROWS];
+        for last in 0..DRAFT_STEP_ROWS {
+            let chain = [Span::draft(state, &tokens[..=last], &parents[..last])];
+            let (layout, _) = self.storage();
+            layout.check(&chain)?;
+            layout.steps.fetch_add(1, Ordering::Relaxed);
+            match (choose(self.compute_head(&chain[0])?), tokens.get_mut(last + 1)) {
+                (Some(chosen), Some(next)) => *next = chosen,
+                _ => break,
             }
         }
         Ok(())

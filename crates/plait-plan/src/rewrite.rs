@@ -9,6 +9,27 @@ use crate::{Op, Plan, Result, Value};
 /// Embedding tables, routers and slim gate projections stay as they are, since they take little
 /// time and rounding them costs much. The output head gets Q8_0 for the same reason.
 pub fn quantize(plan: &Plan, format: Format) -> Result<Plan> {
+    let mut rounded = Rounded::default();
+    quantize_nodes(plan, format, &mut rounded)?
+        .map_head(|head| quantize_nodes(head, format, &mut rounded))
+}
+
+/// Matrices and what they became, so that products that share one still do.
+#[derive(Default)]
+struct Rounded(Vec<[Matrix; 2]>);
+
+impl Rounded {
+    fn round(&mut self, matrix: &mut Matrix, format: Format) -> Result<()> {
+        if let Some([_, rounded]) = self.0.iter().find(|[original, _]| original.is(matrix)) {
+            *matrix = rounded.clone();
+            return Ok(());
+        }
+        let original = matrix.clone();
+        round(matrix, format).map(|()| self.0.push([original, matrix.clone()]))
+    }
+}
+
+fn quantize_nodes(plan: &Plan, format: Format, rounded: &mut Rounded) -> Result<Plan> {
     let nodes = plan.nodes();
     let routes = nodes.iter().filter(|node| matches!(node.op, Op::Route(_)));
     let routers: Vec<Value> = routes.map(|node| node.inputs[0]).collect();
@@ -16,9 +37,11 @@ pub fn quantize(plan: &Plan, format: Format) -> Result<Plan> {
     let mut index = 0;
     plan.rewrite(|plan, mut node| {
         match &mut node.op {
-            Op::Linear { weights, .. } if Some(index) == head => round(weights, Format::Q8_0)?,
+            Op::Linear { weights, .. } if Some(index) == head => {
+                rounded.round(weights, Format::Q8_0)?
+            }
             Op::Linear { weights, .. } if !routers.contains(&Value(index)) && !is_slim(weights) => {
-                round(weights, format)?;
+                rounded.round(weights, format)?;
             }
             Op::Experts(all) => {
                 let matrices =

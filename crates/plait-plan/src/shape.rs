@@ -5,7 +5,7 @@ use plait_weights::Matrix;
 
 use crate::{
     Attention, DeltaRule, Experts, Log, Op, Pairing, Plan, Pool, Ranking, RegisterId, Route,
-    Select, Visible,
+    Select, Source, Visible,
 };
 
 /// Indices travel in rows of `f32`, which counts exactly up to here.
@@ -120,6 +120,8 @@ pub(crate) fn output_width(plan: &Plan, op: &Op, inputs: &[usize]) -> Checked<us
             holds(plan, *history, taps.len() - x)?;
             x
         }
+        (Op::Keep(register), &[x]) => return holds(plan, *register, x).map(|()| 0),
+        (Op::Recall(register), []) => plan.registers()[register.0],
         (Op::DeltaRule(rule), &[query, key, value, decay, rate]) => {
             delta_rule(plan, rule, [query, key, value, decay, rate])?
         }
@@ -209,7 +211,7 @@ fn attention(plan: &Plan, op: &Attention, query: usize, selection: &[usize]) -> 
     );
     let sinks = op.sinks.as_ref().map_or(heads, |sinks| sinks.len());
     require!(sinks == heads, "{heads} heads have {sinks} sinks");
-    let selects = op.sources.iter().any(|source| source.visible != Visible::All);
+    let selects = op.sources.iter().any(Source::selects);
     require!(selection.len() == usize::from(selects), "attention lacks or ignores a selection");
     for source in &op.sources {
         let (keys, values) = (plan.logs()[source.keys.0], plan.logs()[source.values.0]);

@@ -71,7 +71,7 @@ pub fn run<S: Simd>(
     let (sharing, padded) =
         (op.heads / op.kv_heads, op.value_width.next_multiple_of(block_rows::<S>()));
     let job = Job { frame, op, sharing, padded };
-    let selects = op.sources.iter().any(|source| source.visible != Visible::All);
+    let selects = op.sources.iter().any(Source::selects);
     let rows_per_task = if selects { 1 } else { QUERIES_PER_TASK.div_ceil(sharing) };
     let (starts, mut count) = (scratch.groups.take::<usize>(frame.rows.len() + 1), 0);
     for row in 0..frame.rows.len() {
@@ -189,7 +189,8 @@ impl<'a> Job<'a> {
 
     /// The numbers of the entries that a row attends to in a source.
     fn visible(&self, source: &Source, row: usize) -> Range<usize> {
-        let logged = self.frame.layout.log(source.keys).0.visible(self.frame.rows[row].position);
+        let logged =
+            source.logged(&self.frame.layout.log(source.keys).0, self.frame.rows[row].position);
         let Visible::Selected(run) = source.visible else { return logged };
         let selection = self.selection(row);
         // Runs ascend, so the entries below any index are the first few.
@@ -221,7 +222,9 @@ impl<'a> Job<'a> {
         let columns =
             nth(group.kv_heads.start, self.frame.layout.log(id).0.width / self.op.kv_heads);
         match source.visible {
-            Visible::All => Tile::of_run(self.frame, (row, id), numbers, columns),
+            Visible::All | Visible::Earlier => {
+                Tile::of_run(self.frame, (row, id), numbers, columns)
+            }
             Visible::Selected(run) => {
                 let runs = self.selection(row);
                 let entry = |number: usize| runs[number / run] as usize * run + number % run;
@@ -254,7 +257,7 @@ impl<'a> Job<'a> {
 
         let per_head = group.rows.len() * self.sharing;
         let value_part = self.frame.layout.log(source.values).0.width / kv_heads;
-        let streams = group.kv_heads.len() == kv_heads && source.visible == Visible::All;
+        let streams = group.kv_heads.len() == kv_heads && !source.selects();
         let mut tiles = cut(numbers, TILE)
             .map(|numbers| (self.tile(group, source, source.keys, numbers.clone()), numbers));
         let mut next = tiles.next();

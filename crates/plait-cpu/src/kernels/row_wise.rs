@@ -27,8 +27,8 @@ pub fn run<S: Simd>(s: S, frame: &Frame, workers: &mut Workers<S>) {
         }
     });
     for node in frame.job.clone().map(|node| frame.node(node)) {
-        if let Op::Convolve { history, .. } = node.op {
-            remember(frame, history, frame.input(node, 0), node.width);
+        if let Op::Convolve { history, .. } | Op::Keep(history) = node.op {
+            remember(frame, history, frame.input(node, 0), frame.plan.width(node.inputs[0]));
         }
     }
 }
@@ -115,6 +115,8 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
                 }
             }
         }
+        Op::Keep(_) => {}
+        Op::Recall(_) => out.copy_from_slice(frame.recalled),
         Op::Append(id) => {
             let (log, format) = frame.layout.log(*id);
             if let Some(entry) = log.written_by(position) {
@@ -150,7 +152,7 @@ fn apply<S: Simd>(s: S, frame: &Frame, index: usize, row: usize, workspace: &mut
     }
 }
 
-/// Moves each span's last inputs into a convolution's history.
+/// Moves each span's last inputs into a register.
 fn remember(frame: &Frame, history: RegisterId, x: &[f32], width: usize) {
     for span in (0..frame.spans.len()).filter(|&span| frame.spans[span].parents.is_none()) {
         let (rows, kept) = (frame.rows_of(span), frame.layout.register(history).len());

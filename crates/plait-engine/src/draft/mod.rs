@@ -7,6 +7,7 @@ mod chain;
 mod corpus;
 mod cost;
 mod model;
+mod network;
 mod rate;
 mod suffix;
 mod tree;
@@ -19,13 +20,12 @@ use std::{
 use plait_plan::{DRAFT_STEP_ROWS, Program, State};
 
 use self::{
-    chain::Record,
     cost::{Budget, Costs},
-    model::DraftModel,
+    network::Network,
     suffix::{Matcher, Text},
     tree::{Grower, Tree},
 };
-use crate::{Error, Result, Sampler, Sampling, Setup};
+use crate::{Error, Result, Sampler, Setup};
 
 /// Whether to guess ahead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -79,14 +79,6 @@ impl Slot {
     }
 }
 
-/// A drafter that computes its guesses.
-struct Network {
-    model: DraftModel,
-    record: Record,
-    /// Draws as the request's sampler will, so that like logits give the same token.
-    sampler: Sampler,
-}
-
 /// The drafters of one model, and what has been measured of them.
 pub struct Speculator {
     mode: Speculation,
@@ -99,16 +91,10 @@ pub struct Speculator {
 }
 
 impl Speculator {
-    /// Drafters for the model of `setup`. A `draft` model must have the same vocabulary.
+    /// Drafters for the model of `setup`. A `draft` model must have the same vocabulary, and takes
+    /// the place of the model's own head.
     pub fn new(mode: Speculation, draft: Option<Setup>, setup: &Setup) -> Result<Self> {
-        let network = draft.filter(|_| mode == Speculation::Auto).map(|draft| {
-            let cost = draft.weight_bytes() as f32 / setup.weight_bytes() as f32;
-            Ok::<_, Error>(Network {
-                model: DraftModel::new(draft, setup)?,
-                record: Record::new(cost),
-                sampler: Sampler::new(Sampling::GREEDY, setup.vocabulary, &[])?,
-            })
-        });
+        let network = if mode == Speculation::Auto { Network::new(draft, setup)? } else { None };
         Ok(Self {
             mode,
             context: setup.context(),
@@ -116,7 +102,7 @@ impl Speculator {
             costs: Costs::new(),
             matcher: Matcher::new(),
             grower: Grower::new(),
-            network: network.transpose()?,
+            network,
         })
     }
 
@@ -135,8 +121,8 @@ impl Speculator {
         &mut self,
         slot: &mut Slot,
         history: &[u32],
-        _state: &mut State,
-        _program: &mut dyn Program,
+        state: &mut State,
+        program: &mut dyn Program,
         sampler: &Sampler,
         most: usize,
         batch_rows: usize,
@@ -155,22 +141,15 @@ impl Speculator {
         let budget = Budget { costs: &self.costs, most, others: batch_rows };
         let speed = self.grower.grow(&mut slot.tree, &self.matcher, text, budget);
 
-        let Some(Network { model, record, sampler: ours }) = &mut self.network else {
-            return Ok(());
-        };
-        let depth = record.depth(budget, speed, slot.tree.tokens.len());
-        if depth > 0
-            && model.has_room(history.len())
-            && model.approach(&mut slot.state, history, slot.prompt)?
-            && let Some(state) = &mut slot.state
-        {
+        let Some(network) = &mut self.network else { return Ok(()) };
+        let depth = network.record.depth(budget, speed, slot.tree.tokens.len());
+        if depth > 0 && network.approach(slot, history)? {
             let started = Instant::now();
             slot.tree.restart(root);
             slot.is_chain = true;
-            ours.imitate(sampler);
-            model.guess(state, history, (&mut slot.tree, depth), ours)?;
+            network.guess(slot, history, (state, program), sampler, depth)?;
             if let Some(steps) = self.costs.in_steps(started.elapsed()) {
-                record.timed(depth, steps);
+                network.record.timed(depth, steps);
             }
         }
         Ok(())
@@ -194,8 +173,13 @@ impl Speculator {
             // With the prompt's last tokens, even the start of the reply can be matched.
             self.matcher.remember(&history[slot.prompt.saturating_sub(corpus::LONGEST)..]);
         }
-        if let (Some(network), Some(state)) = (&mut self.network, slot.state) {
-            network.model.keep(state, history);
+        if let (Some(Network { model: Some(model), .. }), Some(state)) =
+            (&mut self.network, slot.state)
+        {
+            model.keep(state, history);
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

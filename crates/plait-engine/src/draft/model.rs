@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use plait_plan::{Program, Span, State};
 
-use super::{chain::DEEPEST, tree::Tree};
-use crate::{Checkpoint, Error, Result, Sampler, Setup, Tokenizer, logits};
+use super::chain::DEEPEST;
+use crate::{Checkpoint, Error, Result, Setup, Tokenizer};
 
 /// The most states that are kept for later requests.
 const KEPT: usize = 8;
@@ -93,8 +93,8 @@ impl DraftModel {
             empty => empty.insert(self.resume(history)?),
         };
         let (start, opening) = (state.position(), prompt.saturating_sub(OPENING));
-        if start >= opening && history.len() - start <= DEEPEST + 1 {
-            return Ok(true);
+        if start >= opening && history.len() <= start + DEEPEST + 1 {
+            return Ok(start < history.len());
         }
         let goal = if start < opening { opening } else { history.len() - 1 };
         let end = goal.min(start + self.setup.step_rows());
@@ -106,33 +106,25 @@ impl DraftModel {
         Ok(end + 1 == history.len())
     }
 
-    /// Reads the rest of `history`, and adds a chain of up to `depth` guesses to a lone root.
+    /// Reads the rest of `history`, and gives `choose` the logits of one guess after another for as
+    /// long as it returns a token.
     pub fn guess(
         &mut self,
         state: &mut State,
         history: &[u32],
-        (tree, depth): (&mut Tree, usize),
-        sampler: &mut Sampler,
+        choose: &mut dyn FnMut(&[f32]) -> Option<u32>,
     ) -> Result<()> {
-        if state.position() >= history.len() {
-            return Ok(());
-        }
         for tokens in history[state.position()..].chunks(self.setup.step_rows()) {
             self.program.step(&mut [Span::new(state, tokens, 1)])?;
         }
-        for guessed in 0..depth {
-            if guessed > 0 {
-                // Guesses stay a draft, which costs a few rows again but leaves nothing to undo.
-                let span = Span::draft(state, &tree.tokens[1..], &tree.parents[..guessed - 1]);
-                self.program.step(&mut [span])?;
-            }
+        let parents: [usize; DEEPEST] = std::array::from_fn(|index| index);
+        let mut tokens = [0; DEEPEST];
+        for last in 0..DEEPEST {
             let rows = self.program.output(0);
-            let row = &rows[rows.len() - self.setup.vocabulary..];
-            if !logits::all_finite(row) {
-                let (path, position) = (self.setup.path.clone(), history.len() + guessed);
-                return Err(Error::NotFinite { path, position });
-            }
-            tree.push(guessed, sampler.sample(row, history.len() + guessed));
+            let Some(token) = choose(&rows[rows.len() - self.setup.vocabulary..]) else { break };
+            tokens[last] = token;
+            // Guesses stay a draft, which costs a few rows again but leaves nothing to undo.
+            self.program.step(&mut [Span::draft(state, &tokens[..=last], &parents[..last])])?;
         }
         Ok(())
     }

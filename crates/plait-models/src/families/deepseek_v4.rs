@@ -44,8 +44,18 @@ fn build(model: Scope) -> Result<Value> {
     config.require("attention_factor", &[1.0.into()])?;
     let (plain, stretched) = (Positions::new(model, plain)?, Positions::new(model, stretched)?);
 
-    let mut streams = connections.spread(model, decoder.embed()?)?;
-    for index in 0..model.layer_count()? {
+    let block = |layer: Scope, index, ratio, streams| {
+        let positions = if ratio == 0 { &plain } else { &stretched };
+        let streams = connections.around(layer, "hc_attn", streams, |x| {
+            attention(layer, norm, positions, ratio, norm.row(layer, "attn_norm", x)?)
+        })?;
+        connections.around(layer, "hc_ffn", streams, |x| {
+            experts(layer, index, decoder.vocabulary(), norm.row(layer, "ffn_norm", x)?)
+        })
+    };
+
+    let (mut streams, count) = (connections.spread(model, decoder.embed()?)?, model.layer_count()?);
+    for index in 0..count {
         let layer = model.layer("layers", index);
         let ratio = config.within_at("compress_ratios", index, 0..=COARSE)?;
         layer.describe(match ratio {
@@ -54,15 +64,38 @@ fn build(model: Scope) -> Result<Value> {
             COARSE => "heavily compressed attention",
             _ => return Err(config.unsupported("compress_ratios")),
         });
-        let positions = if ratio == 0 { &plain } else { &stretched };
-        streams = connections.around(layer, "hc_attn", streams, |x| {
-            attention(layer, norm, positions, ratio, norm.row(layer, "attn_norm", x)?)
-        })?;
-        streams = connections.around(layer, "hc_ffn", streams, |x| {
-            experts(layer, index, decoder.vocabulary(), norm.row(layer, "ffn_norm", x)?)
-        })?;
+        streams = block(layer, index, ratio, streams)?;
+    }
+    if let Some(files) = model.head_files() {
+        let (layer, top, final_norm) = match files.is_gguf() {
+            true => (files.layer("layers", count), files, "shared_head.norm"),
+            false => (files.layer("mtp", 0), files.layer("mtp", 0), "norm"),
+        };
+        if layer.has("enorm") && (layer.has("e_proj") || layer.has("eh_proj")) {
+            let previous = layer.previous(streams)?;
+            let streams = block(layer, count, 0, join(layer, &decoder, previous)?)?;
+            let x = norm.row(layer, final_norm, connections.collapse(top, "hc_head", streams)?)?;
+            layer.declare_head(previous, decoder.project(x)?, streams);
+        }
     }
     decoder.logits(connections.collapse(model, "hc_head", streams)?)
+}
+
+/// What the multi-token head starts from: each of the previous token's `streams`, projected
+/// together with this token's embedding.
+fn join(layer: Scope, decoder: &Decoder, streams: Value) -> Result<Value> {
+    let token = decoder.norm.row(layer, "enorm", decoder.embed()?)?;
+    let (width, all) = (layer.width(token), layer.width(streams));
+    let streams = decoder.norm.heads(layer, "hnorm", width, streams)?;
+    let own = layer.has("e_proj").then(|| layer.linear("e_proj", width, token)).transpose()?;
+    let joined = (0..all).step_by(width).map(|start| {
+        let stream = layer.slice(streams, all, start..start + width)?;
+        match own {
+            Some(own) => layer.add(own, layer.linear("h_proj", width, stream)?),
+            None => layer.linear("eh_proj", width, layer.op(Op::Concat(1), &[token, stream])?),
+        }
+    });
+    layer.op(Op::Concat(1), &joined.collect::<Result<Vec<_>>>()?)
 }
 
 /// Angles for adjacent pairs at the end of a head.

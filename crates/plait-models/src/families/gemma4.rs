@@ -5,7 +5,7 @@
 
 use plait_plan::{
     Activation::{Gelu, Tanh},
-    Attention, Op, Pairing, Rope, Scoring, Source, Value,
+    Attention, Op, Pairing, Rope, Scoring, Source, Value, Visible,
 };
 
 use super::Family;
@@ -37,48 +37,75 @@ fn build(model: Scope) -> Result<Value> {
     let decoder = Decoder::new(model)?;
     let (norm, count) = (decoder.norm, model.layer_count()?);
     let first_sharing = count - config.optional("num_kv_shared_layers", 0..=count)?.unwrap_or(0);
-    let (mut local, mut global) = (Mixer::local(model)?, Mixer::global(model)?);
+    let mut mixers = Mixer::both(model)?;
 
-    let mut x = decoder.embed()?;
-    x = model.scale(x, (model.width(x) as f32).sqrt())?;
-    let layer_inputs = layer_inputs(model, norm, count, x)?;
+    let embedded = decoder.embed()?;
+    let embedded = model.scale(embedded, (model.width(embedded) as f32).sqrt())?;
+    let (mut x, layer_inputs) = (embedded, layer_inputs(model, norm, count, embedded)?);
     for index in 0..count {
-        let layer = model.layer("layers", index);
-        let sliding =
-            config.layer_is("layer_types", index, ["sliding_attention", "full_attention"])?;
-        let (mixer, shares) =
-            (if sliding { &mut local } else { &mut global }, index >= first_sharing);
+        let (layer, shares) = (model.layer("layers", index), index >= first_sharing);
+        let sliding = is_sliding(config, index)?;
         layer.describe(match (sliding, shares) {
             (true, false) => "sliding attention",
             (false, false) => "attention",
             (true, true) => "sliding attention, shared cache",
             (false, true) => "attention, shared cache",
         });
-        let add = |x, name, change| layer.add(x, norm.row(layer, name, change)?);
-
-        let mixed =
-            mixer.apply(layer, index, norm, shares, norm.row(layer, "input_layernorm", x)?)?;
-        x = add(x, "post_attention_layernorm", mixed)?;
-        let widening = if shares && config.flag("use_double_wide_mlp")? { 2 } else { 1 };
-        let mlp = Mlp::new(Gelu, widening * config.size_at("intermediate_size", index)?);
-        x = add(x, "post_feedforward_layernorm", feed_forward(layer, norm, mlp, x)?)?;
+        x = mixers[usize::from(sliding)].block(layer, index, norm, shares, x)?;
         if let Some(inputs) = layer_inputs {
             let width = model.width(inputs) / count;
             let gate = layer.linear("per_layer_input_gate", width, x)?;
             let own = layer.slice(inputs, count * width, index * width..(index + 1) * width)?;
             let gated = layer.gate(Gelu, gate, own)?;
             let change = layer.linear("per_layer_projection", model.width(x), gated)?;
-            x = add(x, "post_per_layer_input_norm", change)?;
+            x = layer.add(x, norm.row(layer, "post_per_layer_input_norm", change)?)?;
         }
-        x = layer.affine(x, layer.vector("layer_scalar", 1)?, [0.0])?;
+        x = scale_output(layer, x)?;
     }
 
-    let logits = decoder.logits(x)?;
+    let hidden = decoder.hidden(x)?;
+    if let Some(files) = model.head_files().filter(|files| files.has("pre_projection")) {
+        assistant(files, &mixers, embedded, hidden)?;
+    }
+    let logits = decoder.project(hidden)?;
     if config.get("final_logit_softcapping").is_none() {
         return Ok(logits);
     }
     let cap = config.number("final_logit_softcapping")? as f32;
     model.scale(model.activate(Tanh, model.scale(logits, cap.recip())?)?, cap)
+}
+
+fn is_sliding(config: &Config, index: usize) -> Result<bool> {
+    config.layer_is("layer_types", index, ["sliding_attention", "full_attention"])
+}
+
+fn scale_output(layer: Scope, x: Value) -> Result<Value> {
+    layer.affine(x, layer.vector("layer_scalar", 1)?, [0.0])
+}
+
+/// A multi-token head that is published apart: a few slim layers that read the model's last caches.
+/// Every token gets a logit, where upstream may first narrow them down by clusters.
+fn assistant(files: Scope, theirs: &[Mixer; 2], embedded: Value, hidden: Value) -> Result<()> {
+    let (decoder, width) = (Decoder::new(files)?, files.width(hidden));
+    let register = files.register(width);
+    files.op(Op::Keep(register), &[hidden])?;
+    let previous = files.op(Op::Recall(register), &[])?;
+    let mut mixers = Mixer::both(files)?;
+    for (ours, theirs) in mixers.iter_mut().zip(theirs) {
+        ours.cache = theirs.cache.map(|cache| Source { visible: Visible::Earlier, ..cache });
+    }
+
+    let both = files.op(Op::Concat(1), &[embedded, previous])?;
+    let mut x = files.linear("pre_projection", files.config().size("hidden_size")?, both)?;
+    for index in 0..files.layer_count()? {
+        let layer = files.layer("layers", index);
+        let mixer = &mut mixers[usize::from(is_sliding(files.config(), index)?)];
+        x = scale_output(layer, mixer.block(layer, index, decoder.norm, true, x)?)?;
+    }
+    let x = decoder.hidden(x)?;
+    let hidden = files.linear("post_projection", width, x)?;
+    files.declare_head(previous, decoder.project(x)?, hidden);
+    Ok(())
 }
 
 /// Every layer's own view of the token: a table's row plus a projection of the embedding.
@@ -105,6 +132,12 @@ struct Mixer {
 }
 
 impl Mixer {
+    /// The global one and the local one.
+    fn both(model: Scope) -> Result<[Self; 2]> {
+        let local = Self::local(model)?;
+        Ok([Self::global(model)?, local])
+    }
+
     fn local(model: Scope) -> Result<Self> {
         let config = model.config();
         config.require("sliding_attention.rope_type", &["default".into()])?;
@@ -136,6 +169,25 @@ impl Mixer {
     ) -> Result<Self> {
         let rope = Rope { head, start: 0, pairing: Pairing::Apart(head / 2) };
         Ok(Self { rotary: Rotary::with(model, frequencies, rope)?, window, cache: None })
+    }
+
+    /// Attention and a feed-forward network, each between two norms.
+    fn block(
+        &mut self,
+        layer: Scope,
+        index: usize,
+        norm: RmsNorm,
+        shares: bool,
+        x: Value,
+    ) -> Result<Value> {
+        let config = layer.config();
+        let add = |x, name, change| layer.add(x, norm.row(layer, name, change)?);
+        let mixed =
+            self.apply(layer, index, norm, shares, norm.row(layer, "input_layernorm", x)?)?;
+        let x = add(x, "post_attention_layernorm", mixed)?;
+        let widening = if shares && config.flag("use_double_wide_mlp")? { 2 } else { 1 };
+        let mlp = Mlp::new(Gelu, widening * config.size_at("intermediate_size", index)?);
+        add(x, "post_feedforward_layernorm", feed_forward(layer, norm, mlp, x)?)
     }
 
     fn apply(
@@ -234,6 +286,8 @@ const GGUF_NAMES: Names = &[
     ("post_feedforward_layernorm", "post_ffw_norm"),
     ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
     ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
+    ("pre_projection", "nextn.pre_projection"),
+    ("post_projection", "nextn.post_projection"),
     ("layer_scalar", "layer_output_scale"),
     ("router.proj", "ffn_gate_inp"),
     ("router.scale", "ffn_gate_inp.scale"),

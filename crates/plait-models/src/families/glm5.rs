@@ -8,7 +8,7 @@ use crate::{
     Result,
     layers::{
         attention::Heads,
-        decoder::Decoder,
+        decoder::{Decoder, EXTRA_LAYER},
         feed_forward::{Mixture, Mlp},
         indexer::Indexer,
         norm::{RmsNorm, layer_norm},
@@ -38,6 +38,9 @@ fn build(model: Scope) -> Result<Value> {
     for index in 0..model.layer_count()? {
         let layer = model.layer("layers", index);
         let indexes = has_indexer(config, index)?;
+        if index == 0 && !indexes {
+            return Err(layer.error("the first layer has no indexer"));
+        }
         layer.describe(if indexes {
             "latent attention"
         } else {
@@ -46,7 +49,16 @@ fn build(model: Scope) -> Result<Value> {
         let mixer = |x| attention.apply(layer, indexes, x);
         x = decoder.block(layer, x, mixer, |x| feed_forward(layer, index, x))?;
     }
-    decoder.logits(x)
+    let hidden = decoder.hidden(x)?;
+    if let Some(files) = model.head_files() {
+        let layer = files.layer("layers", model.layer_count()?);
+        let indexes = layer.has("self_attn.indexer.wk");
+        attention.selection = None;
+        decoder.predict_further(layer, EXTRA_LAYER, hidden, |x| {
+            decoder.block(layer, x, |x| attention.apply(layer, indexes, x), |x| experts(layer, x))
+        })?;
+    }
+    decoder.project(hidden)
 }
 
 fn has_indexer(config: &Config, index: usize) -> Result<bool> {
@@ -72,7 +84,7 @@ struct LatentAttention {
     value: usize,
     rotary: Rotary,
     indexer: Indexer,
-    /// The latest indexer's choice.
+    /// The latest indexer's choice. A head with no indexer of its own attends to every token.
     selection: Option<Value>,
 }
 
@@ -116,8 +128,6 @@ impl LatentAttention {
         if indexes {
             self.selection = Some(self.select(layer, low, x)?);
         }
-        let selection =
-            self.selection.ok_or_else(|| layer.error("the first layer has no indexer"))?;
 
         let (to_latent, to_value) = self.expansions(layer)?;
         let by_head = |weights, x| layer.op(Op::Linear { weights, groups: heads }, &[x]);
@@ -125,10 +135,12 @@ impl LatentAttention {
         let position = rotary.apply(layer, layer.slice(query, head, plain..head)?)?;
         let content = by_head(to_latent, layer.slice(query, head, 0..plain)?)?;
         let query = layer.op(Op::Concat(heads), &[content, position])?;
-        let source = Source { keys: log, values: log, visible: Visible::Selected(1) };
+        let visible = self.selection.map_or(Visible::All, |_| Visible::Selected(1));
+        let source = Source { keys: log, values: log, visible };
         let attention = Heads { count: heads, kv_count: 1, width: head }.over(&[source]);
         let attention = Op::Attention(Attention { value_width: latent, ..attention });
-        let output = by_head(to_value, layer.op(attention, &[query, selection])?)?;
+        let inputs: Vec<Value> = [query].into_iter().chain(self.selection).collect();
+        let output = by_head(to_value, layer.op(attention, &inputs)?)?;
         layer.linear("self_attn.o_proj", layer.width(x), output)
     }
 
@@ -175,6 +187,10 @@ fn feed_forward(layer: Scope, index: usize, x: Value) -> Result<Value> {
     if dense {
         return Mlp::swiglu(layer, "intermediate_size")?.apply(layer, "mlp", x);
     }
+    experts(layer, x)
+}
+
+fn experts(layer: Scope, x: Value) -> Result<Value> {
     let each = Mlp::swiglu(layer, "moe_intermediate_size")?;
     let mut mixture =
         Mixture::new(layer, each, ["n_routed_experts", "num_experts_per_tok"], Scoring::Sigmoid)?;

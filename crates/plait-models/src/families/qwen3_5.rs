@@ -7,7 +7,7 @@ use crate::{
     Result,
     layers::{
         attention::{Heads, SelfAttention},
-        decoder::Decoder,
+        decoder::{Decoder, EXTRA_LAYER},
         delta_net::DeltaNet,
         feed_forward::{Mixture, Mlp},
         rotary::Rotary,
@@ -47,7 +47,20 @@ fn build(model: Scope) -> Result<Value> {
             |x| if recurrent { delta_net.apply(layer, x) } else { attention.apply(layer, x) };
         x = decoder.block(layer, x, mixer, |x| feed_forward(layer, x))?;
     }
-    decoder.logits(x)
+    let hidden = decoder.hidden(x)?;
+    if let Some(files) = model.head_files().filter(|files| files.is_gguf() == model.is_gguf()) {
+        let (layer, scope, names) = match files.is_gguf() {
+            true => {
+                let layer = files.layer("layers", model.layer_count()?);
+                (layer, layer, EXTRA_LAYER)
+            }
+            false => (files.layer("mtp.layers", 0), files, HEAD_NAMES),
+        };
+        decoder.predict_further(scope, names, hidden, |x| {
+            decoder.block(layer, x, |x| attention.apply(layer, x), |x| feed_forward(layer, x))
+        })?;
+    }
+    decoder.project(hidden)
 }
 
 fn is_recurrent(config: &Config, index: usize) -> Result<bool> {
@@ -72,6 +85,9 @@ fn feed_forward(layer: Scope, x: Value) -> Result<Value> {
     let routed = mixture.apply(layer, "mlp.experts", logits, x)?;
     layer.add(routed, layer.multiply(shared, layer.activate(Activation::Sigmoid, gate)?)?)
 }
+
+const HEAD_NAMES: [&str; 4] =
+    ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"];
 
 const GGUF_NAMES: Names = &[
     ("layer_types", "attention.recurrent_layers"),

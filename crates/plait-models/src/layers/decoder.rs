@@ -46,12 +46,47 @@ impl<'a> Decoder<'a> {
     }
 
     pub fn logits(&self, x: Value) -> Result<Value> {
+        self.project(self.hidden(x)?)
+    }
+
+    /// The stream as the output head reads it.
+    pub fn hidden(&self, x: Value) -> Result<Value> {
+        self.norm.row(self.model, "norm", x)
+    }
+
+    /// The logits for a [`Self::hidden`] row.
+    pub fn project(&self, hidden: Value) -> Result<Value> {
         let (model, config) = (self.model, self.model.config());
-        let x = self.norm.row(model, "norm", x)?;
         // GGUF marks a tied head by leaving it out.
         if (config.is_gguf() && !model.has(self.head)) || config.flag("tie_word_embeddings")? {
-            return model.product(self.table.clone(), x);
+            return model.product(self.table.clone(), hidden);
         }
-        model.linear(self.head, self.table.rows(), x)
+        model.linear(self.head, self.table.rows(), hidden)
+    }
+
+    /// Adds a multi-token head if `scope` has one with these `names`: a `block` that reads the
+    /// token's embedding beside the previous token's `hidden` row.
+    pub fn predict_further(
+        &self,
+        scope: Scope,
+        names: [&str; 4],
+        hidden: Value,
+        block: impl FnOnce(Value) -> Result<Value>,
+    ) -> Result<()> {
+        let [token_norm, hidden_norm, projection, final_norm] = names;
+        if !(scope.has(token_norm) && scope.has(projection)) {
+            return Ok(());
+        }
+        let previous = scope.previous(hidden)?;
+        let token = self.norm.row(scope, token_norm, self.embed()?)?;
+        let both =
+            scope.op(Op::Concat(1), &[token, self.norm.row(scope, hidden_norm, previous)?])?;
+        let x = block(scope.linear(projection, scope.width(hidden), both)?)?;
+        let hidden = self.norm.row(scope, final_norm, x)?;
+        scope.declare_head(previous, self.project(hidden)?, hidden);
+        Ok(())
     }
 }
+
+/// The names for [`Decoder::predict_further`] in a head that is stored as one more layer.
+pub const EXTRA_LAYER: [&str; 4] = ["enorm", "hnorm", "eh_proj", "shared_head.norm"];

@@ -1,6 +1,6 @@
 //! Short ways to add operations to the plan.
 
-use std::ops::Range;
+use std::{iter::repeat_n, ops::Range};
 
 use plait_plan::{Activation, Gating, Log, LogId, Op, RegisterId, Stage, Value, Vector};
 use plait_weights::Matrix;
@@ -99,6 +99,12 @@ impl Scope<'_> {
     /// Some `columns` of every `part` of `x`.
     pub fn slice(self, x: Value, part: usize, columns: Range<usize>) -> Result<Value> {
         self.op(Op::Slice { part, columns }, &[x])
+    }
+
+    /// The previous token's row, and zeros for the first token.
+    pub fn previous(self, x: Value) -> Result<Value> {
+        let taps = [1.0, 0.0].into_iter().flat_map(|tap| repeat_n(tap, self.width(x)));
+        self.convolve(taps.collect(), x)
     }
 
     /// A causal convolution, with a row of `taps` per token and the current token's last.

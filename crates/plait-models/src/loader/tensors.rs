@@ -29,7 +29,7 @@ impl<'a> Scope<'a> {
     }
 
     fn find(self, name: &str) -> Option<&'a Tensor> {
-        let checkpoint = self.draft.recipe.is_none().then_some(self.draft.checkpoint)?;
+        let checkpoint = self.draft.recipe.is_none().then_some(self.files.checkpoint)?;
         let name = self.full_name(name);
         let mut spellings = ROOTS.iter().flat_map(|root| [".weight", ""].map(|end| (root, end)));
         spellings.find_map(|(root, end)| checkpoint.tensor(&format!("{root}{name}{end}")))
@@ -80,6 +80,7 @@ impl<'a> Scope<'a> {
             Some(_) => tensor.matrix()?,
             None => self.scaled(name, tensor)?,
         };
+        let matrix = self.draft.matrices.borrow_mut().entry(tensor).or_insert(matrix).clone();
         if (matrix.rows(), matrix.columns()) != (rows, columns) {
             return Err(self.wrong_shape(tensor, &format!("[{rows}, {columns}]")));
         }

@@ -1,6 +1,7 @@
 //! Families against upstream's logits, through the interpreter.
 
 mod bad_files;
+mod heads;
 mod plans;
 mod random;
 mod upstream;

@@ -6,17 +6,21 @@
 mod rows;
 mod sequence;
 
-use std::{mem, time::Instant};
+use std::{mem, sync::Arc, time::Instant};
 
 use self::sequence::Sequence;
 use crate::{
-    HostMemory, Memory, Op, Plan, Program, Result, Settings, Span, StageTimes, State, StateLayout,
+    Error, HostMemory, Memory, Node, Op, Plan, Program, Result, Settings, Span, StageTimes, State,
+    StateLayout,
 };
+
+/// One token's row of each output.
+type Outputs = Vec<Vec<f32>>;
 
 /// Runs a plan slowly and plainly. Activations are always exact.
 #[derive(Debug)]
 pub struct Interpreter {
-    plan: Plan,
+    plan: Arc<Plan>,
     layout: StateLayout,
     memory: HostMemory,
     outputs: Vec<Vec<f32>>,
@@ -29,7 +33,7 @@ impl Interpreter {
     /// Prepares to run `plan`.
     pub fn new(plan: &Plan, settings: &Settings) -> Self {
         Self {
-            plan: plan.clone(),
+            plan: Arc::new(plan.clone()),
             layout: StateLayout::new(plan, settings),
             memory: HostMemory::default(),
             outputs: vec![Vec::new(); plan.outputs().len()],
@@ -38,29 +42,50 @@ impl Interpreter {
         }
     }
 
-    /// Reads `tokens`, and adds the outputs of the last `wanted`.
-    fn read(&mut self, state: &State, tokens: &[u32], wanted: usize) {
+    /// Reads `tokens`, and gives the outputs of the last `wanted`.
+    fn read(&mut self, state: &State, tokens: &[u32], wanted: usize) -> Vec<Outputs> {
+        let (plan, mut rows) = (Arc::clone(&self.plan), Vec::new());
         for (index, &token) in tokens.iter().enumerate() {
-            self.read_token(state, state.position() + index, token, index + wanted >= tokens.len());
+            let place = (state, state.position() + index);
+            if index + wanted >= tokens.len() {
+                rows.push(self.outputs_of(&plan, place, token));
+            } else {
+                self.run(&plan.nodes()[..plan.stateful_prefix()], place, token);
+            }
         }
+        rows
     }
 
     /// A draft token's outputs are those of its path, read by a copy of the state.
-    fn read_draft(&mut self, span: &Span, last: usize) -> Result<()> {
+    fn read_draft(&mut self, span: &Span, last: usize) -> Result<Vec<Outputs>> {
         let mut path: Vec<u32> = span.lineage(last).map(|index| span.tokens[index]).collect();
         path.reverse();
-        let mut copy = self.fork(span.state)?;
-        copy.reserve(path.len(), &self.layout, &mut self.memory)?;
-        self.read(&copy, &path, 1);
-        self.release(copy)
+        let copy = self.copy(span.state, path.len())?;
+        let rows = self.read(&copy, &path, 1);
+        self.release(copy).map(|()| rows)
     }
 
-    fn read_token(&mut self, state: &State, position: usize, token: u32, wanted: bool) {
-        let count = if wanted { self.plan.nodes().len() } else { self.plan.stateful_prefix() };
+    /// A copy of a state, with room for some tokens.
+    fn copy(&mut self, state: &State, tokens: usize) -> Result<State> {
+        let mut copy = self.fork(state)?;
+        copy.reserve(tokens, &self.layout, &mut self.memory).map(|()| copy)
+    }
+
+    fn outputs_of(&mut self, plan: &Plan, place: (&State, usize), token: u32) -> Outputs {
+        let values = self.run(plan.nodes(), place, token);
+        plan.outputs().iter().map(|value| narrow(&values[value.0])).collect()
+    }
+
+    fn run(
+        &mut self,
+        nodes: &[Node],
+        (state, position): (&State, usize),
+        token: u32,
+    ) -> Vec<Vec<f64>> {
         let mut sequence =
             Sequence { layout: &self.layout, memory: &mut self.memory, state, position };
-        let mut values: Vec<Vec<f64>> = Vec::with_capacity(count);
-        for node in &self.plan.nodes()[..count] {
+        let mut values: Vec<Vec<f64>> = Vec::with_capacity(nodes.len());
+        for node in nodes {
             let start = Instant::now();
             let inputs: Vec<&[f64]> = node.inputs.iter().map(|value| &*values[value.0]).collect();
             let row = evaluate(&node.op, &inputs, token, &mut sequence);
@@ -68,11 +93,7 @@ impl Interpreter {
             values.push(widen(&narrow(&row)));
             self.times[node.stage as usize] += start.elapsed();
         }
-        if wanted {
-            for (rows, value) in self.outputs.iter_mut().zip(self.plan.outputs()) {
-                rows.extend(narrow(&values[value.0]));
-            }
-        }
+        values
     }
 }
 
@@ -84,21 +105,43 @@ impl Program for Interpreter {
     fn compute(&mut self, spans: &[Span]) -> Result<()> {
         self.outputs.iter_mut().for_each(Vec::clear);
         self.tokens = spans.iter().map(|span| span.tokens.to_vec()).collect();
+        let mut rows = Vec::new();
         for span in spans {
-            match span.parents {
-                None => self.read(span.state, span.tokens, span.wanted),
-                Some(_) => {
-                    (0..span.tokens.len()).try_for_each(|last| self.read_draft(span, last))?
-                }
+            if span.parents.is_none() {
+                rows.extend(self.read(span.state, span.tokens, span.wanted));
+                continue;
             }
+            for last in 0..span.tokens.len() {
+                rows.extend(self.read_draft(span, last)?);
+            }
+        }
+        for row in rows {
+            self.outputs.iter_mut().zip(row).for_each(|(all, part)| all.extend(part));
         }
         Ok(())
     }
 
     fn replay(&mut self, state: &mut State, span: usize, path: &[usize]) -> Result<()> {
         let tokens: Vec<u32> = path.iter().map(|&index| self.tokens[span][index]).collect();
-        self.read(state, &tokens, 0);
+        self.read(state, &tokens, 1);
         Ok(())
+    }
+
+    /// A copy of the state reads the whole chain, and keeps each hidden row for the next token.
+    fn compute_head(&mut self, chain: &Span) -> Result<&[f32]> {
+        let plan = Arc::clone(&self.plan);
+        let head = plan.head().ok_or(Error::NoHead)?;
+        let copy = self.copy(chain.state, chain.tokens.len())?;
+        for (index, &token) in chain.tokens.iter().enumerate() {
+            let (state, position) = (&copy, head.guess_position(chain, index));
+            let mut outputs = self.outputs_of(head, (state, position), token);
+            let mut sequence =
+                Sequence { layout: &self.layout, memory: &mut self.memory, state, position };
+            sequence.register(head.recalled()).copy_from_slice(&outputs[1]);
+            self.outputs[0] = outputs.swap_remove(0);
+        }
+        self.release(copy)?;
+        Ok(&self.outputs[0])
     }
 
     fn output(&self, index: usize) -> &[f32] {
@@ -140,6 +183,11 @@ fn evaluate(op: &Op, inputs: &[&[f64]], token: u32, sequence: &mut Sequence) -> 
         }
         Op::Rope(rope) => rows::rope(*rope, x, inputs[1]),
         Op::Convolve { taps, history } => sequence.convolve(taps, *history, x),
+        Op::Keep(register) => {
+            sequence.register(*register).copy_from_slice(&narrow(x));
+            Vec::new()
+        }
+        Op::Recall(register) => widen(sequence.register(*register)),
         Op::DeltaRule(rule) => sequence.delta_rule(rule, inputs),
         Op::Wkv(wkv) => sequence.wkv(*wkv, inputs),
         Op::Append(log) => {

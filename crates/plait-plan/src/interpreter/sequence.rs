@@ -15,7 +15,7 @@ pub struct Sequence<'a> {
 }
 
 impl Sequence<'_> {
-    fn register(&mut self, register: RegisterId) -> &mut [f32] {
+    pub fn register(&mut self, register: RegisterId) -> &mut [f32] {
         let all = bytemuck::cast_slice_mut(self.memory.bytes_mut(self.state.registers()));
         &mut all[self.layout.register(register)]
     }
@@ -122,9 +122,9 @@ impl Sequence<'_> {
     }
 
     fn visible(&self, source: &Source, selection: &[f64]) -> Vec<usize> {
-        let logged = self.layout.log(source.keys).0.visible(self.position);
+        let logged = source.logged(&self.layout.log(source.keys).0, self.position);
         let counts = |index: &usize| match source.visible {
-            Visible::All => true,
+            Visible::All | Visible::Earlier => true,
             Visible::Selected(run) => selection.contains(&((index / run) as f64)),
         };
         logged.filter(counts).collect()

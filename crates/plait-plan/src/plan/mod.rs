@@ -1,3 +1,5 @@
+mod head;
+
 use std::ops::Range;
 
 use crate::{Error, Op, Result, shape};
@@ -94,6 +96,7 @@ pub struct Plan {
     logs: Vec<Log>,
     registers: Vec<usize>,
     outputs: Vec<Value>,
+    head: Option<Box<Plan>>,
 }
 
 impl Plan {
@@ -159,13 +162,13 @@ impl Plan {
         limits.min().unwrap_or(0)
     }
 
-    /// The number of leading nodes that must see every row. No later node writes state, so those
-    /// need only the rows whose outputs are wanted.
+    /// The number of leading nodes that must see every row. Later ones need
+    /// only the rows whose outputs are wanted.
     pub fn stateful_prefix(&self) -> usize {
-        self.nodes.iter().rposition(|node| node.op.writes_state()).map_or(0, |last| last + 1)
+        self.nodes.iter().rposition(|node| node.op.needs_every_row()).map_or(0, |last| last + 1)
     }
 
-    /// Builds a plan with the same state, in which `replace` stands in for each node.
+    /// Builds a plan with the same state and head, in which `replace` stands in for each node.
     ///
     /// It is given the new plan and the node with its inputs renumbered, pushes whatever should
     /// take the node's place, and returns the value that the node's readers should read.
@@ -173,8 +176,7 @@ impl Plan {
         &self,
         mut replace: impl FnMut(&mut Plan, Node) -> Result<Value>,
     ) -> Result<Plan> {
-        let mut plan =
-            Plan { logs: self.logs.clone(), registers: self.registers.clone(), ..Plan::default() };
+        let mut plan = Plan { head: self.head.clone(), ..self.with_no_nodes() };
         let mut renumbered: Vec<Value> = Vec::with_capacity(self.nodes.len());
         for node in &self.nodes {
             let inputs = node.inputs.iter().map(|input| renumbered[input.0]).collect();
@@ -182,5 +184,9 @@ impl Plan {
         }
         plan.outputs.splice(..0, self.outputs.iter().map(|output| renumbered[output.0]));
         Ok(plan)
+    }
+
+    fn with_no_nodes(&self) -> Plan {
+        Plan { logs: self.logs.clone(), registers: self.registers.clone(), ..Plan::default() }
     }
 }
