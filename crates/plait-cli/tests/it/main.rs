@@ -9,6 +9,7 @@ mod info;
 mod refusals;
 mod run;
 mod scripted;
+mod storage;
 
 use std::{
     fs,
