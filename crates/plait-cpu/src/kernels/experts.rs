@@ -65,7 +65,7 @@ pub fn run<S: Simd>(
     let active = &active[..used];
     let visits_to = |expert: usize| starts[expert]..starts[expert + 1];
     let weights = |expert: usize, which| frame.store.weights(index, expert * MATRICES + which);
-    let shares_of = |which| Shares::new(weights(0, which).tiled, visits / active.len());
+    let shares_of = |which| Shares::new(s, weights(0, which), visits / active.len());
     let forms = |matrices: Range<usize>| {
         let each = move |&expert| matrices.clone().map(move |i| weights(expert, i).tiled.form);
         active.iter().flat_map(each)

@@ -9,7 +9,7 @@ use super::row_tasks;
 use crate::{
     buffer::{Buffer, Disjoint, nth},
     frame::Frame,
-    matmul::{Form, Input, Picks, Scratch, Tiled, Weights, copy_lanes},
+    matmul::{Form, Input, Picks, STREAMS, Scratch, Tiled, Weights, copy_lanes},
     simd::Simd,
     workspace::Workers,
 };
@@ -79,8 +79,20 @@ impl Encoded {
     ) {
         let form = self.forms.iter().position(|&form| form == weights.tiled.form);
         let bytes = self.buffers[form.expect("an encoded form")].bytes();
-        for block in blocks {
-            let input = Input { bytes, rows: self.rows, picks };
+        let input = Input { bytes, rows: self.rows, picks };
+        let length = if weights.wants_streams(s, picks.len()) { blocks.len() / STREAMS } else { 0 };
+        for first in blocks.start..blocks.start + length {
+            let blocks = std::array::from_fn(|stream| first + stream * length);
+            for (block, sums) in
+                blocks.into_iter().zip(weights.multiply_streams(s, blocks, input, scratch))
+            {
+                copy_lanes::<S>(
+                    bytemuck::cast_slice(&sums),
+                    out(0, weights.tiled.rows_of(block..block + 1)),
+                );
+            }
+        }
+        for block in blocks.start + STREAMS * length..blocks.end {
             let rows = weights.tiled.rows_of(block..block + 1);
             weights.multiply_block(
                 s,
@@ -106,8 +118,13 @@ impl Shares {
     const BYTES: usize = 128 << 10;
 
     /// For a product with about `rows` rows.
-    pub fn new(tiled: &Tiled, rows: usize) -> Self {
-        Self { blocks: tiled.blocks, step: (Self::BYTES / (tiled.block_bytes * rows)).max(1) }
+    pub fn new<S: Simd>(s: S, weights: Weights, rows: usize) -> Self {
+        let Tiled { blocks, block_bytes, .. } = *weights.tiled;
+        let step = match weights.wants_streams(s, rows) {
+            true => STREAMS * (Self::BYTES / 2 / block_bytes).max(1),
+            false => (Self::BYTES / (block_bytes * rows)).max(1),
+        };
+        Self { blocks, step }
     }
 
     pub fn count(self) -> usize {
@@ -127,7 +144,7 @@ pub fn run<S: Simd>(s: S, frame: &Frame, encoded: &mut Encoded, workers: &mut Wo
     // Each group's part of a row is encoded as a row of its own.
     encoded.fill(s, (frame.input(first, 0), weights.columns()), forms, workers);
 
-    let shares = |node| Shares::new(tiled(node), frame.rows.len());
+    let shares = |node| Shares::new(s, frame.store.weights(node, 0), frame.rows.len());
     let tasks = frame.job.clone().map(|node| groups * shares(node).count()).sum();
     workers.run(tasks, &|mut task, workspace| {
         let mut node = frame.job.start;

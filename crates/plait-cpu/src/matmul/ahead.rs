@@ -20,6 +20,12 @@ impl<'a> Ahead<'a> {
         Self { data, next: offset, end: offset + bytes, lines_per_step }
     }
 
+    /// Will stay a little ahead of a kernel that reads `strip` in so many `steps`.
+    #[inline(always)]
+    pub fn along(strip: &'a [u8], steps: usize) -> Self {
+        Self::new(strip, 2048, strip.len(), steps)
+    }
+
     #[inline(always)]
     pub fn step(&mut self) {
         if self.next < self.end {

@@ -1,7 +1,7 @@
 //! Float weights against float inputs. Each output is one chain of multiply-adds in column order,
 //! so it is the same in any tile.
 
-use std::slice::ChunksExact;
+use std::{array::from_mut, slice::ChunksExact};
 
 use bytemuck::cast;
 use plait_weights::Format;
@@ -12,7 +12,7 @@ use super::{
     layout::{PANELS, SPAN, SPANS, interleave, with_format},
     tile_of,
 };
-use crate::simd::Simd;
+use crate::{buffer::nth, simd::Simd};
 
 /// Adds `weights` times each row's `input` to that row's sums.
 #[inline(always)]
@@ -81,30 +81,39 @@ pub fn expand<S: Simd>(
     ))
 }
 
-/// Multiplies a packed strip by one row.
-pub fn multiply_one<S: Simd>(
+/// Multiplies one row by a packed strip of each of `N` blocks, a few columns of each in turn.
+pub fn multiply_one<S: Simd, const N: usize>(
     s: S,
     format: Format,
-    bytes: &[u8],
+    (strips, spans): ([&[u8]; N], usize),
     input: &FloatStrip,
-    sums: &mut Pair<S::F>,
-    ahead: &mut Ahead,
+    sums: &mut [Pair<S::F>; N],
 ) {
     with_format!(format, floats, |F| s.vectorize(
         #[inline(always)]
         || {
-            let (format, mut totals) = (Format::ALL[F], [*sums]);
-            let spans = spans::<S>(format, bytes).zip(input.as_chunks::<SPAN>().0);
-            for (span, input) in spans {
-                ahead.step();
+            let (format, mut totals) = (Format::ALL[F], *sums);
+            let mut aheads = strips.map(|strip| Ahead::along(strip, spans * SPAN / 4));
+            for (span, input) in input.as_chunks::<SPAN>().0[..spans].iter().enumerate() {
                 for quad in 0..SPAN / 4 {
-                    for k in [0, 1, 2, 3].map(|i| 4 * quad + i) {
-                        let weights = column(s, format, span, k);
-                        add_column(s, weights, |_| input[k], &mut totals);
+                    for i in 0..N {
+                        if N > 1 {
+                            aheads[i].step();
+                        }
+                        let bytes =
+                            &strips[i][nth(span, block_rows::<S>() * format.bytes_for(SPAN))];
+                        for k in [0, 1, 2, 3].map(|k| 4 * quad + k) {
+                            add_column(
+                                s,
+                                column(s, format, bytes, k),
+                                |_| input[k],
+                                from_mut(&mut totals[i]),
+                            );
+                        }
                     }
                 }
             }
-            [*sums] = totals;
+            *sums = totals;
         }
     ))
 }

@@ -1,299 +1,24 @@
 //! Integer weights against inputs rounded to bytes.
 //!
 //! Each group's products are summed exactly, and groups are added in column order by the one
-//! function [`accumulate`]. A row's result is therefore the same in any tile.
+//! function [`add_span`]. A row's result is therefore the same in any tile.
+
+use std::array::{from_fn, from_mut};
 
 use bytemuck::cast;
-use plait_weights::{Format, Grid, Strip};
+use plait_weights::{Format, Strip};
 
 use super::{
-    Ahead, FEW_TILE_ROWS, Pair, block_rows, for_each_tile,
+    Ahead, FEW_TILE_ROWS, Pair, STREAMS,
+    codes::{Codes, Packed, Scales, Unpacked, is_paired},
+    for_each_tile,
     input::{ByteStrip, Picks},
-    layout::{
-        Arithmetic, Layout, PANELS, Planes, QUADS_PER_SPAN, SPAN, SPANS, interleave, with_format,
-    },
+    layout::{PANELS, QUADS_PER_SPAN, SPAN, SPANS, with_format},
     paired, tile_of,
 };
-use crate::{buffer::nth, simd::Simd};
+use crate::simd::Simd;
 
-/// A strip's scales, ready to multiply by.
-pub struct Scales<S: Simd> {
-    groups: [Pair<S::F>; 2 * SPANS],
-    /// One per span, or only the first with `offset_multipliers`.
-    offsets: [Pair<S::F>; SPANS],
-    /// Paired as [`ByteStrip::terms`] are.
-    offset_multipliers: [Pair<S::I>; SPANS],
-}
-
-/// A strip of a block with a byte for each code: worth making when several rows will read it.
-pub struct Unpacked<S: Simd> {
-    codes: [[Pair<S::I>; QUADS_PER_SPAN]; SPANS],
-    /// Per span, once the codes have been prepared for [`paired`] products.
-    paired_terms: [Pair<S::I>; SPANS],
-    scales: Scales<S>,
-}
-
-impl<S: Simd> Unpacked<S> {
-    pub fn new(s: S) -> Self {
-        let (floats, ints) = ([s.splat(0.0); PANELS], [s.splat_int(0); PANELS]);
-        let scales =
-            Scales { groups: [floats; _], offsets: [floats; _], offset_multipliers: [ints; _] };
-        Self { codes: [[ints; _]; _], paired_terms: [ints; _], scales }
-    }
-
-    pub fn fill(
-        &mut self,
-        s: S,
-        format: Format,
-        (bytes, spans): (&[u8], usize),
-        ahead: &mut Ahead,
-    ) {
-        with_format!(format, integers, |F| s.vectorize(
-            #[inline(always)]
-            || {
-                let packed = Packed::<F>::new::<S>(bytes, spans);
-                packed.read_scales(s, &mut self.scales);
-                for (span, quads) in self.codes[..spans].iter_mut().enumerate() {
-                    ahead.step();
-                    let codes = packed.span(s, span);
-                    for (quad, out) in quads.iter_mut().enumerate() {
-                        *out = Packed::<F>::quad(s, codes, quad);
-                    }
-                }
-            }
-        ))
-    }
-
-    /// Prepares the codes for [`multiply_many`].
-    pub fn prepare(&mut self, s: S, format: Format) {
-        if is_paired(s, format) {
-            s.vectorize(
-                #[inline(always)]
-                || {
-                    for (codes, terms) in self.codes.iter_mut().zip(&mut self.paired_terms) {
-                        *terms = paired::prepare(s, codes);
-                    }
-                },
-            );
-        }
-    }
-
-    /// Writes the weights as `f32`, a column at a time.
-    #[inline(always)]
-    pub fn expand(&self, s: S, format: Format, columns: &mut [Pair<S::F>]) {
-        let layout = Layout::of(format);
-        let Arithmetic { group: width, zero, has_offsets, .. } = layout.arithmetic::<S>();
-        let flip = if layout.is_signed::<S>() { 128 } else { 0 };
-        let (flip, zero) = (s.splat_bytes(flip), s.splat_int(-i32::from(zero + flip)));
-        let groups = columns.chunks_mut(width).zip(self.codes.as_flattened().chunks(width / 4));
-        for (group, (columns, quads)) in groups.enumerate() {
-            for panel in 0..PANELS {
-                let offset = match (has_offsets, layout.has_multipliers()) {
-                    (false, _) => s.splat(0.0),
-                    (true, false) => self.scales.offsets[group][panel],
-                    (true, true) => {
-                        let pair = self.scales.offset_multipliers[group / 4 * 2 + group % 2][panel];
-                        let multiplier = byte(s, pair, group % 4 / 2 * 2);
-                        s.mul(self.scales.offsets[0][panel], s.to_float(multiplier))
-                    }
-                };
-                let scale = self.scales.groups[group][panel];
-                for (columns, quad) in columns.as_chunks_mut::<4>().0.iter_mut().zip(quads) {
-                    for (i, column) in columns.iter_mut().enumerate() {
-                        let level = s.add_int(byte(s, s.xor(quad[panel], flip), i), zero);
-                        column[panel] = s.mul_add(s.to_float(level), scale, offset);
-                    }
-                }
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn byte<S: Simd>(s: S, quad: S::I, index: usize) -> S::I {
-    s.and(s.shift_right(quad, 8 * index), s.splat_int(255))
-}
-
-fn is_paired<S: Simd>(s: S, format: Format) -> bool {
-    s.has_spare_adders() && matches!(format, Format::Q4_0 | Format::Q4_1 | Format::Q4K)
-}
-
-/// Where [`accumulate`] gets its codes.
-trait Codes<S: Simd> {
-    type Span<'a>: Copy
-    where
-        Self: 'a;
-    fn span(&self, s: S, span: usize) -> Self::Span<'_>;
-    fn quad<'a>(s: S, span: Self::Span<'a>, quad: usize) -> Pair<S::I>
-    where
-        Self: 'a;
-}
-
-impl<S: Simd> Codes<S> for Unpacked<S> {
-    type Span<'a> = &'a [Pair<S::I>; QUADS_PER_SPAN];
-
-    #[inline(always)]
-    fn span(&self, _: S, span: usize) -> Self::Span<'_> {
-        &self.codes[span]
-    }
-
-    #[inline(always)]
-    fn quad<'a>(_: S, span: Self::Span<'a>, quad: usize) -> Pair<S::I>
-    where
-        Self: 'a,
-    {
-        span[quad]
-    }
-}
-
-/// A strip of a block in format number `F`.
-struct Packed<'a, const F: usize> {
-    scales: &'a [u8],
-    multipliers: &'a [u8],
-    high_bits: &'a [u8],
-    codes: &'a [u8],
-    spans: usize,
-}
-
-impl<'a, const F: usize> Packed<'a, F> {
-    const LAYOUT: Layout = Layout::of(Format::ALL[F]);
-
-    #[inline(always)]
-    fn new<S: Simd>(bytes: &'a [u8], spans: usize) -> Self {
-        let (scales, rest) = bytes.split_at(block_rows::<S>() * Self::LAYOUT.scale_bytes(spans));
-        let (multipliers, codes) =
-            rest.split_at(block_rows::<S>() * Self::LAYOUT.multiplier_bytes());
-        let (high_bits, codes) = codes.split_at(block_rows::<S>() * Self::LAYOUT.high_bytes());
-        Self { scales, multipliers, high_bits, codes, spans }
-    }
-
-    #[inline(always)]
-    fn read_scales<S: Simd>(&self, s: S, out: &mut Scales<S>) {
-        let (layout, multipliers) = (Self::LAYOUT, self.multipliers);
-        let count = layout.scales(self.spans).min(SPANS);
-        for index in 0..count {
-            for panel in 0..PANELS {
-                out.groups[index][panel] = self.scale(s, interleave(index, panel));
-                if layout.scheme.has_offsets {
-                    out.offsets[index][panel] = self.scale(s, interleave(count + index, panel));
-                }
-            }
-        }
-        for panel in 0..PANELS {
-            let (scale, quads) = (out.groups[0][panel], layout.multiplier_quads());
-            let planes =
-                Planes { quads: layout.terms() * quads, bits: layout.multiplier_bits, panel };
-            let zero = s.splat_int(-i32::from(layout.multiplier_zero));
-            for quad in 0..quads {
-                let four = planes.read(s, multipliers, quad);
-                for i in 0..4 {
-                    let stored = byte(s, four, i);
-                    let multiplier = match layout.grid {
-                        Some(grid) => {
-                            let unit = 1.0 / f32::from(grid.divisor);
-                            s.mul_add(s.to_float(stored), s.splat(2.0 * unit), s.splat(unit))
-                        }
-                        None => s.to_float(s.add_int(stored, zero)),
-                    };
-                    out.groups[4 * quad + i][panel] = s.mul(scale, multiplier);
-                }
-                if layout.scheme.has_offsets {
-                    let four = planes.read(s, multipliers, quads + quad);
-                    for i in 0..2 {
-                        out.offset_multipliers[2 * quad + i][panel] =
-                            s.and(s.shift_right(four, 8 * i), s.splat_int(0x00ff_00ff));
-                    }
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn scale<S: Simd>(&self, s: S, index: usize) -> S::F {
-        let bytes = &self.scales[index * S::LANES * size_of::<u16>()..];
-        if Self::LAYOUT.bf16_scales {
-            cast(s.shift_left(s.load_u16(bytes), 16))
-        } else {
-            s.load_f16(bytes)
-        }
-    }
-
-    /// Looks up a span's points, which gives the words that a 4-bit format would have stored.
-    #[inline(always)]
-    fn look_up<S: Simd>(
-        &self,
-        s: S,
-        grid: &Grid,
-        (span, bytes): (usize, &[u8]),
-        panel: usize,
-    ) -> [S::I; 4] {
-        let (quads, mut words) = (SPAN / grid.width / 4, [s.splat_int(0); 4]);
-        for quad in 0..quads {
-            let low = s.load_word(bytes, interleave(quad, panel));
-            let high = match grid.high_bits() {
-                0 => s.splat_int(0),
-                _ => Planes::of_high_bits(grid, panel).read(s, self.high_bits, span * quads + quad),
-            };
-            for i in 0..4 {
-                let index = s.xor(byte(s, low, i), s.shift_left(byte(s, high, i), 8));
-                let (codes, point) = (s.gather(grid.points, index), 4 * quad + i);
-                words[point / quads] =
-                    s.xor(words[point / quads], s.shift_left(codes, point % quads * 4));
-            }
-        }
-        if grid.signed {
-            let signs = s.load_word(bytes, interleave(quads, panel));
-            for (i, word) in words.iter_mut().enumerate() {
-                *word = s.xor(*word, s.and(s.shift_left(signs, 3 - i), s.splat_bytes(0x88)));
-            }
-        }
-        words
-    }
-}
-
-impl<S: Simd, const F: usize> Codes<S> for Packed<'_, F> {
-    /// Its bytes, and for a grid its words.
-    type Span<'a>
-        = (&'a [u8], Pair<[S::I; 4]>)
-    where
-        Self: 'a;
-
-    #[inline(always)]
-    fn span(&self, s: S, span: usize) -> Self::Span<'_> {
-        let bytes = &self.codes[nth(span, block_rows::<S>() * Self::LAYOUT.span_bytes())];
-        match Self::LAYOUT.grid {
-            Some(grid) => (
-                bytes,
-                [self.look_up(s, grid, (span, bytes), 0), self.look_up(s, grid, (span, bytes), 1)],
-            ),
-            None => (bytes, [[s.splat_int(0); 4]; PANELS]),
-        }
-    }
-
-    #[inline(always)]
-    fn quad<'a>(s: S, (bytes, words): Self::Span<'a>, quad: usize) -> Pair<S::I>
-    where
-        Self: 'a,
-    {
-        let mut codes = [s.splat_int(0); PANELS];
-        for panel in 0..PANELS {
-            let planes =
-                Planes { quads: QUADS_PER_SPAN, bits: Self::LAYOUT.scheme.bits as usize, panel };
-            codes[panel] = match Self::LAYOUT.grid {
-                Some(_) => {
-                    s.and(s.shift_right(words[panel][quad / 2], quad % 2 * 4), s.splat_bytes(15))
-                }
-                None => planes.read(s, bytes, quad),
-            };
-        }
-        match const { Self::LAYOUT.table::<S>() } {
-            Some(table) => [s.look_up(table, codes[0]), s.look_up(table, codes[1])],
-            None => codes,
-        }
-    }
-}
-
-/// The constants that shape [`accumulate`]'s loops.
+/// The constants that shape the loops.
 trait Shape {
     const STRIP_SCALE: bool;
     const GROUP: usize;
@@ -344,17 +69,17 @@ fn group_dots<'a, S: Simd, K: Shape, C: Codes<S> + 'a, const T: usize>(
     }
 }
 
-/// Adds one strip's products to the sums of a tile of `T` rows.
+/// The sums of a tile of `T` rows.
+type Sums<S, const T: usize> = [Pair<<S as Simd>::F>; T];
+
+/// What a strip's totals start from.
 #[inline(always)]
-fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+fn begin<S: Simd, K: Shape, const T: usize>(
     s: S,
-    (codes, paired): (&C, Option<&Unpacked<S>>),
     scales: &Scales<S>,
-    spans: usize,
     inputs: [&ByteStrip; T],
-    sums: &mut [Pair<S::F>; T],
-    ahead: &mut Ahead,
-) {
+    sums: &Sums<S, T>,
+) -> Sums<S, T> {
     let mut totals = if K::STRIP_SCALE { [[s.splat(0.0); PANELS]; T] } else { *sums };
     if K::STRIP_SCALE && K::OFFSETS {
         for row in 0..T {
@@ -368,47 +93,64 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
             }
         }
     }
-    for span in 0..spans.min(SPANS) {
-        ahead.step();
-        let codes = codes.span(s, span);
-        let mut quads = [&[0; QUADS_PER_SPAN]; T];
-        for row in 0..T {
-            quads[row] = &inputs[row].quads.as_chunks().0[span];
-        }
-        for part in 0..SPAN / K::GROUP {
-            let group = span * (SPAN / K::GROUP) + part;
-            let mut dots = [[s.splat_int(0); PANELS]; T];
-            if let Some(weights) = paired {
-                for row in 0..T {
-                    for panel in 0..PANELS {
-                        let term = s.splat_int(inputs[row].paired_terms[span]);
-                        dots[row][panel] = s.add_int(term, weights.paired_terms[span][panel]);
-                    }
-                }
-                paired::add_products(s, &weights.codes[span], &quads, &mut dots);
-            } else {
-                if !(K::OFFSETS || (S::SIGNED_CODES && K::BITS == 8)) {
-                    for row in 0..T {
-                        dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
-                    }
-                }
-                group_dots::<S, K, C, T>(s, codes, part * K::GROUP / 4, &quads, &mut dots);
-            }
+    totals
+}
+
+#[inline(always)]
+fn add_span<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+    s: S,
+    (codes, paired, scales): (&C, Option<&Unpacked<S>>, &Scales<S>),
+    span: usize,
+    inputs: [&ByteStrip; T],
+    totals: &mut Sums<S, T>,
+) {
+    let codes = codes.span(s, span);
+    let mut quads = [&[0; QUADS_PER_SPAN]; T];
+    for row in 0..T {
+        quads[row] = &inputs[row].quads.as_chunks().0[span];
+    }
+    for part in 0..SPAN / K::GROUP {
+        let group = span * (SPAN / K::GROUP) + part;
+        let mut dots = [[s.splat_int(0); PANELS]; T];
+        if let Some(weights) = paired {
             for row in 0..T {
                 for panel in 0..PANELS {
-                    let (mut scale, total) = (scales.groups[group][panel], &mut totals[row][panel]);
-                    if !K::STRIP_SCALE {
-                        scale = s.mul(scale, s.splat(inputs[row].scales[span]));
-                    }
-                    *total = s.mul_add(s.to_float(dots[row][panel]), scale, *total);
-                    if K::OFFSETS && !K::STRIP_SCALE {
-                        let sum = cast(s.splat_int(inputs[row].terms[span]));
-                        *total = s.mul_add(scales.offsets[span][panel], sum, *total);
-                    }
+                    let term = s.splat_int(inputs[row].paired_terms[span]);
+                    dots[row][panel] = s.add_int(term, weights.paired_terms[span][panel]);
+                }
+            }
+            paired::add_products(s, &weights.codes[span], &quads, &mut dots);
+        } else {
+            if !(K::OFFSETS || (S::SIGNED_CODES && K::BITS == 8)) {
+                for row in 0..T {
+                    dots[row] = [s.splat_int(inputs[row].terms[group]); PANELS];
+                }
+            }
+            group_dots::<S, K, C, T>(s, codes, part * K::GROUP / 4, &quads, &mut dots);
+        }
+        for row in 0..T {
+            for panel in 0..PANELS {
+                let (mut scale, total) = (scales.groups[group][panel], &mut totals[row][panel]);
+                if !K::STRIP_SCALE {
+                    scale = s.mul(scale, s.splat(inputs[row].scales[span]));
+                }
+                *total = s.mul_add(s.to_float(dots[row][panel]), scale, *total);
+                if K::OFFSETS && !K::STRIP_SCALE {
+                    let sum = cast(s.splat_int(inputs[row].terms[span]));
+                    *total = s.mul_add(scales.offsets[span][panel], sum, *total);
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn end<S: Simd, K: Shape, const T: usize>(
+    s: S,
+    mut totals: Sums<S, T>,
+    inputs: [&ByteStrip; T],
+    sums: &mut Sums<S, T>,
+) {
     if K::STRIP_SCALE {
         for row in 0..T {
             for panel in 0..PANELS {
@@ -418,6 +160,63 @@ fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
         }
     }
     *sums = totals;
+}
+
+/// Adds one strip's products to the sums of a tile of `T` rows.
+#[inline(always)]
+fn accumulate<S: Simd, K: Shape, C: Codes<S>, const T: usize>(
+    s: S,
+    (codes, paired): (&C, Option<&Unpacked<S>>),
+    scales: &Scales<S>,
+    spans: usize,
+    inputs: [&ByteStrip; T],
+    sums: &mut Sums<S, T>,
+    ahead: &mut Ahead,
+) {
+    let mut totals = begin::<S, K, T>(s, scales, inputs, sums);
+    for span in 0..spans.min(SPANS) {
+        ahead.step();
+        add_span::<S, K, C, T>(s, (codes, paired, scales), span, inputs, &mut totals);
+    }
+    end::<S, K, T>(s, totals, inputs, sums);
+}
+
+/// Multiplies one row by a strip of each of several blocks, a span of each in turn.
+pub fn multiply_streams<S: Simd>(
+    s: S,
+    format: Format,
+    (strips, spans): ([&[u8]; STREAMS], usize),
+    input: &ByteStrip,
+    scales: &mut [Scales<S>; STREAMS],
+    sums: &mut [Pair<S::F>; STREAMS],
+) {
+    with_format!(format, integers, |F| s.vectorize(
+        #[inline(always)]
+        || {
+            let packed: [_; STREAMS] = from_fn(|i| Packed::<F>::new::<S>(strips[i], spans));
+            let mut aheads = strips.map(|strip| Ahead::along(strip, spans));
+            let mut totals = [[sums[0]]; STREAMS];
+            for i in 0..STREAMS {
+                packed[i].read_scales(s, &mut scales[i]);
+                totals[i] = begin::<S, Packed<F>, 1>(s, &scales[i], [input], &[sums[i]]);
+            }
+            for span in 0..spans.min(SPANS) {
+                for i in 0..STREAMS {
+                    aheads[i].step();
+                    add_span::<S, Packed<F>, _, 1>(
+                        s,
+                        (&packed[i], None, &scales[i]),
+                        span,
+                        [input],
+                        &mut totals[i],
+                    );
+                }
+            }
+            for i in 0..STREAMS {
+                end::<S, Packed<F>, 1>(s, totals[i], [input], from_mut(&mut sums[i]));
+            }
+        }
+    ))
 }
 
 /// Multiplies a packed strip by a few rows, unpacking codes as they are needed.

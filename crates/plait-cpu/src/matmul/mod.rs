@@ -1,25 +1,27 @@
 //! Matrix products. A task is one block of a matrix's rows against all the rows of a step.
 
 mod ahead;
+mod codes;
 pub mod float;
 mod input;
 mod integer;
 mod layout;
 mod pack;
 mod paired;
+mod product;
 
 use std::ops::Range;
 
 use ahead::Ahead;
-use bytemuck::cast_slice;
+use codes::{Scales, Unpacked};
 pub use input::{Form, Picks};
-use integer::Unpacked;
 pub use layout::PANELS;
 use layout::{SPAN, SPANS};
 use plait_weights::{Format, Matrix, Strip};
+pub use product::Weights;
 
 use crate::{
-    buffer::{Buffer, nth},
+    buffer::Buffer,
     simd::{MAX_LANES, Simd},
 };
 
@@ -52,6 +54,7 @@ pub(crate) use for_each_tile;
 pub struct Scratch<S: Simd> {
     strips: Box<pack::Strips>,
     unpacked: Box<Unpacked<S>>,
+    scales: Box<[Scales<S>; STREAMS]>,
     stored: Vec<u8>,
     packed: Buffer,
     columns: Buffer,
@@ -66,6 +69,7 @@ impl<S: Simd> Scratch<S> {
         Self {
             strips: Box::new([Strip::default(); MAX_LANES]),
             unpacked: Box::new(Unpacked::new(s)),
+            scales: Box::new([(); _].map(|()| Scales::new(s))),
             stored: Vec::with_capacity(Self::STORED_BYTES),
             packed: Buffer::default(),
             columns: Buffer::default(),
@@ -87,6 +91,9 @@ pub struct Input<'a> {
     pub rows: usize,
     pub picks: Picks<'a>,
 }
+
+/// Blocks that a lone row reads side by side, where one stream does not fill the memory bus.
+pub const STREAMS: usize = 4;
 
 /// The most rows in a tile that also unpacks codes.
 const FEW_TILE_ROWS: usize = 4;
@@ -174,14 +181,6 @@ impl Tiled {
     }
 }
 
-/// A matrix as the kernels read it.
-#[derive(Clone, Copy)]
-pub struct Weights<'a> {
-    pub tiled: &'a Tiled,
-    /// Without these, each strip is packed from the stored rows as it is needed.
-    pub packed: Option<&'a [u8]>,
-}
-
 /// Packs some columns of a block's `stored` rows.
 fn pack_strip<S: Simd>(
     s: S,
@@ -210,168 +209,4 @@ fn stored_ahead<'a, S: Simd>(
 ) -> Ahead<'a> {
     let bytes = |columns| block_rows::<S>() * matrix.format().bytes_for(columns);
     Ahead::new(stored, stored.len() + bytes(columns.start), bytes(columns.len()), block_rows::<S>())
-}
-
-/// Writes a packed strip as `f32` columns.
-fn expand<'a, S: Simd>(
-    s: S,
-    matrix: &Matrix,
-    (bytes, spans): (&[u8], usize),
-    unpacked: &mut Unpacked<S>,
-    columns: &'a mut Buffer,
-    ahead: &mut Ahead,
-) -> &'a [Pair<S::F>] {
-    let (format, columns) = (matrix.format(), columns.take(spans * SPAN));
-    if format.scheme().is_some() {
-        unpacked.fill(s, format, (bytes, spans), ahead);
-        s.vectorize(
-            #[inline(always)]
-            || unpacked.expand(s, format, columns),
-        );
-    } else {
-        float::expand(s, format, bytes, columns, ahead);
-    }
-    columns
-}
-
-impl Weights<'_> {
-    /// Decodes one row. A table that is also the output head is read in its packed form, so that
-    /// its stored pages need not come back into memory.
-    pub fn read_row<S: Simd>(self, s: S, row: usize, scratch: &mut Scratch<S>, out: &mut [f32]) {
-        let Some(packed) = self.packed else { return self.tiled.matrix.decode_row(row, out) };
-        let block = &packed[nth(row / block_rows::<S>(), self.tiled.block_bytes)];
-        for (columns, bytes) in self.tiled.strips() {
-            let strip = (&block[bytes], columns.len().div_ceil(SPAN));
-            let ahead = &mut Ahead::new(strip.0, strip.0.len(), strip.0.len(), strip.1);
-            let all = expand(
-                s,
-                &self.tiled.matrix,
-                strip,
-                &mut scratch.unpacked,
-                &mut scratch.columns,
-                ahead,
-            );
-            for (out, column) in out[columns].iter_mut().zip(all) {
-                *out = cast_slice(column)[row % block_rows::<S>()];
-            }
-        }
-    }
-
-    /// What to fetch while `rows` rows are multiplied by a `strip`.
-    #[inline]
-    fn ahead<'s, S: Simd>(self, strip: &'s [u8], spans: usize, rows: usize) -> Ahead<'s> {
-        // One tile reads the weights at a steady pace. The hardware's prefetch follows that with
-        // more lines in flight than software can ask for: half as fast again on Zen 4.
-        let steady = rows <= FEW_TILE_ROWS || self.packed.is_none();
-        // A step is a span, of each tile and of the unpacking if there is any.
-        let passes = if rows <= few_rows::<S>(self.tiled.matrix.format()) {
-            rows.div_ceil(FEW_TILE_ROWS)
-        } else {
-            1 + rows / S::TILE_ROWS
-        };
-        Ahead::new(strip, strip.len(), if steady { 0 } else { strip.len() }, passes * spans)
-    }
-
-    /// Multiplies one block by the picked rows, and gives `finish` each pick's number and products.
-    pub fn multiply_block<S: Simd>(
-        self,
-        s: S,
-        block: usize,
-        input: Input,
-        scratch: &mut Scratch<S>,
-        finish: impl Fn(usize, &[f32]),
-    ) {
-        let Scratch { strips, unpacked, stored, packed, columns: expanded, sums } = scratch;
-        let (Tiled { matrix, form, .. }, rows) = (self.tiled, input.picks.len());
-        let (format, sums) = (matrix.format(), sums.take(rows));
-        sums.fill([s.splat(0.0); PANELS]);
-        let source = match self.packed {
-            Some(packed) => &packed[nth(block, self.tiled.block_bytes)],
-            None => matrix.read_rows(self.tiled.rows_of(block..block + 1), stored),
-        };
-        for (strip, (columns, bytes)) in self.tiled.strips().enumerate() {
-            let inputs = &input.bytes[nth(strip, input.rows * form.strip_bytes())];
-            let bytes = if self.packed.is_some() {
-                &source[bytes]
-            } else {
-                let packed = packed.take(bytes.len());
-                pack_strip(s, matrix, (source, &columns), strips, packed);
-                packed
-            };
-            let spans = columns.len().div_ceil(SPAN);
-            let (strip, ahead) = ((bytes, spans), &mut self.ahead::<S>(bytes, spans, rows));
-            let kernel = match form {
-                Form::Bytes(_) if rows <= few_rows::<S>(format) => Kernel::FewBytes,
-                Form::Bytes(_) => {
-                    unpacked.fill(s, format, strip, ahead);
-                    unpacked.prepare(s, format);
-                    Kernel::ManyBytes
-                }
-                Form::Bf16 => Kernel::Bf16,
-                Form::Floats if rows == 1 && format.scheme().is_none() => Kernel::OneFloat,
-                Form::Floats => {
-                    Kernel::ManyFloats(expand(s, matrix, strip, unpacked, expanded, ahead))
-                }
-            };
-            // Results go to scattered cache lines. A few at a time, those stores hide behind the
-            // arithmetic of the next rows.
-            let is_last = columns.end == matrix.columns();
-            let at_once =
-                if is_last && rows > few_rows::<S>(format) { 2 * S::TILE_ROWS } else { rows };
-            let mut first = 0;
-            for sums in sums.chunks_mut(at_once) {
-                let picks = input.picks.part(first..first + sums.len());
-                match kernel {
-                    Kernel::FewBytes => integer::multiply_few(
-                        s,
-                        format,
-                        strip,
-                        (cast_slice(inputs), picks),
-                        unpacked,
-                        sums,
-                        ahead,
-                    ),
-                    Kernel::ManyBytes => integer::multiply_many(
-                        s,
-                        format,
-                        (unpacked, spans),
-                        (cast_slice(inputs), picks),
-                        sums,
-                        ahead,
-                    ),
-                    Kernel::Bf16 => {
-                        float::multiply_bf16(s, bytes, (cast_slice(inputs), picks), sums, ahead)
-                    }
-                    Kernel::OneFloat => {
-                        let [input] = picks.tile(cast_slice(inputs), 0);
-                        float::multiply_one(s, format, bytes, input, &mut sums[0], ahead);
-                    }
-                    Kernel::ManyFloats(columns) => {
-                        float::multiply_many(s, columns, (cast_slice(inputs), picks), sums, ahead)
-                    }
-                }
-                if is_last {
-                    s.vectorize(
-                        #[inline(always)]
-                        || {
-                            for (pick, sums) in (first..).zip(&*sums) {
-                                finish(pick, cast_slice(sums));
-                            }
-                        },
-                    );
-                }
-                first += sums.len();
-            }
-        }
-    }
-}
-
-/// What multiplies a strip, by the form and the number of the rows.
-#[derive(Clone, Copy)]
-enum Kernel<'a, F> {
-    FewBytes,
-    ManyBytes,
-    Bf16,
-    OneFloat,
-    ManyFloats(&'a [Pair<F>]),
 }

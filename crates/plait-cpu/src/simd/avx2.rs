@@ -4,7 +4,9 @@ use super::{MAX_LANES, Simd, intrinsics};
 
 /// AVX2 with FMA and F16C, and with AVX-VNNI if `VNNI`.
 #[derive(Clone, Copy)]
-pub struct Avx2<const VNNI: bool>(());
+pub struct Avx2<const VNNI: bool> {
+    amd: bool,
+}
 
 impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
@@ -14,7 +16,8 @@ impl<const VNNI: bool> Avx2<VNNI> {
             && is_x86_feature_detected!("bmi1")
             && is_x86_feature_detected!("bmi2")
             && (!VNNI || is_x86_feature_detected!("avxvnni"));
-        present.then_some(Self(()))
+        // The vendor's name starts here, and AMD's is "AuthenticAMD".
+        present.then(|| Self { amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
     }
 }
 
@@ -44,6 +47,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has these features.
         unsafe { if VNNI { with_vnni(kernel) } else { with_avx2(kernel) } }
+    }
+
+    #[inline(always)]
+    fn is_amd(self) -> bool {
+        self.amd
     }
 
     intrinsics! {

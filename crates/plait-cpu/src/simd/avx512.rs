@@ -11,14 +11,13 @@ pub struct Avx512 {
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
-        let present = super::Avx2::<false>::detect().is_some()
-            && is_x86_feature_detected!("avx512bw")
+        let amd = super::Avx2::<false>::detect()?.is_amd();
+        let present = is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        // AMD has two vector adders beside its two multipliers. The name is "AuthenticAMD".
-        let amd = __cpuid(0).ebx.to_le_bytes() == *b"Auth";
-        present.then(|| Self { bf16: is_x86_feature_detected!("avx512bf16"), amd })
+        // Intel's BF16 product is slower than the multiply-adds that it would replace.
+        present.then(|| Self { bf16: amd && is_x86_feature_detected!("avx512bf16"), amd })
     }
 }
 
@@ -135,6 +134,11 @@ impl Simd for Avx512 {
                 square[12 + i] = _mm512_shuffle_i32x4::<0xdd>(ab, cd);
             }
         };
+    }
+
+    #[inline(always)]
+    fn is_amd(self) -> bool {
+        self.amd
     }
 
     #[inline(always)]

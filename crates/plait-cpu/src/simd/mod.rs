@@ -78,6 +78,11 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unreachable!("only for SHORT_SUMS")
     }
 
+    /// Whether the processor is AMD's, whose prefetcher prefers one stream to several.
+    fn is_amd(self) -> bool {
+        false
+    }
+
     /// Whether additions run on units that [`Self::dot`] leaves idle.
     fn has_spare_adders(self) -> bool {
         false
@@ -88,7 +93,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
         unreachable!("only if has_spare_adders")
     }
 
-    /// Whether [`Self::dot_bf16`] is there.
+    /// Whether [`Self::dot_bf16`] is there, and faster than two multiply-adds.
     fn has_bf16(self) -> bool {
         false
     }

@@ -21,7 +21,7 @@ fn every_format_multiplies_as_it_decodes() {
             // A ragged last strip where the format allows one, and a ragged last block.
             let columns = 512 + format.block_len() * case.rng.random_range(1..8) % 256;
             let x = case.input(columns, -1.0, 1.0);
-            for rows in [1, case.rng.random_range(33..96)] {
+            for rows in [1, case.rng.random_range(130..200)] {
                 let weights = matrix(&mut case, format, rows + 8, columns);
                 case.output(Op::Linear { weights, groups: 1 }, &[x]);
             }
