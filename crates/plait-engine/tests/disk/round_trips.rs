@@ -111,6 +111,9 @@ impl Program for Shell {
     fn replay(&mut self, _: &mut State, _: usize, _: &[usize]) -> plait_plan::Result<()> {
         unreachable!()
     }
+    fn compute_head(&mut self, _: &Span) -> plait_plan::Result<&[f32]> {
+        unreachable!()
+    }
     fn output(&self, _: usize) -> &[f32] {
         unreachable!()
     }
