@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use crate::{
     bits,
     desk::{Desk, request},
-    every_model,
+    every_model, fixtures,
 };
 
 const CONTEXT: usize = 320;
@@ -175,18 +175,28 @@ fn live(model: &Model, seed: u64, tally: &mut Tally) {
     }
 }
 
+fn check(model: &Model) {
+    let mut tally = Tally::default();
+    for seed in 0..4 {
+        println!("{} with seed {seed}", model.path().display());
+        live(model, seed, &mut tally);
+    }
+    println!("{tally:?}");
+    let Tally { cached, accepted, rejected, restored, restored_after_restart } = tally;
+    assert!(![cached, accepted, rejected, restored, restored_after_restart].contains(&0));
+}
+
 #[test]
 fn no_history_changes_a_bit() {
-    let seeds = std::env::var("PLAIT_SEEDS").map_or(4, |seeds| seeds.parse().unwrap());
-    for model in every_model() {
-        let mut tally = Tally::default();
-        for seed in 0..seeds {
-            println!("{} with seed {seed}", model.path().display());
-            live(&model, seed, &mut tally);
-        }
-        let Tally { cached, accepted, rejected, restored, restored_after_restart } = tally;
-        let counts = [cached, accepted, rejected, restored, restored_after_restart];
-        assert!(!counts.contains(&0), "{tally:?}");
-        println!("{tally:?}");
+    every_model().iter().for_each(check);
+}
+
+#[test]
+fn nor_does_one_with_a_multi_token_head() {
+    let heads = fixtures().join("../crates/plait-models/tests/heads");
+    let open = |name| Model::open(heads.join(name)).unwrap();
+    for name in ["qwen3_5", "deepseek_v4", "glm_moe_dsa"] {
+        check(&open(name).with_head().unwrap());
     }
+    check(&open("gemma4_e").with_head_from(heads.join("gemma4_e-head")).unwrap());
 }
