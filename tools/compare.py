@@ -21,7 +21,8 @@ Speeds = dict[str, float]
 
 def run(threads: int, *command: object) -> Any:
     """The JSON that a command prints."""
-    words = [str(word) for word in command]
+    # A path prints without its `./`, and would then be looked for on PATH.
+    words = [str(word.absolute() if isinstance(word, Path) else word) for word in command]
     print(" ".join(words), file=sys.stderr, flush=True)
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     result = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
@@ -49,7 +50,7 @@ def ik_llama_cpp(args: argparse.Namespace, model: Path) -> Speeds:
 
 
 def ceilings(args: argparse.Namespace) -> Any:
-    return run(args.threads, args.ceilings.absolute()) if args.ceilings else None
+    return run(args.threads, args.ceilings) if args.ceilings else None
 
 
 def rows(args: argparse.Namespace, model: Path) -> list[list[str]]:
