@@ -35,8 +35,9 @@ fn contents(desk: &Desk, name: &str) -> Vec<String> {
 
 /// The tokens that were cached, and those that were read.
 fn usage(outcome: &Outcome) -> [usize; 2] {
+    let line = outcome.stderr.lines().find(|line| line.starts_with("tokens: ")).unwrap();
     [" cached, ", " read"].map(|end| {
-        let before = outcome.stderr.rsplit_once(end).unwrap().0;
+        let before = line.split_once(end).unwrap().0;
         before.rsplit(' ').next().unwrap().parse().unwrap()
     })
 }

@@ -39,7 +39,8 @@ impl Ingredients {
             setup.streams_experts(),
             model.checkpoint().config(),
         );
-        let matrices = setup.plan.nodes().iter().flat_map(|node| node.op.matrices());
+        let plans = [&setup.plan].into_iter().chain(setup.plan.head());
+        let matrices = plans.flat_map(Plan::nodes).flat_map(|node| node.op.matrices());
         let read = matrices.filter_map(|matrix| matrix.file());
         let mut seen = HashSet::new();
         let files = model.checkpoint().files().iter().cloned().chain(read);

@@ -71,6 +71,22 @@ fn a_copy_shares_states_until_one_weight_or_setting_differs() {
 }
 
 #[test]
+fn a_head_counts_even_from_a_file_of_its_own() {
+    const HEADS: &str = "../crates/plait-models/tests/heads";
+    let (cache, text) = (Cache::new(), tokens(20, 0));
+    let plain = || model(&format!("{HEADS}/deepseek_v4.gguf"));
+    let [head, other] = ["a.gguf", "b.gguf"]
+        .map(|name| cache.copy(&format!("{HEADS}/deepseek_v4-head.gguf"), name));
+    change_one_weight(&other);
+    cache.start(&plain()).store(&text[..19]);
+    for (path, reused) in [(&head, 0), (&other, 0), (&head, 19)] {
+        let mut run = cache.start(&plain().with_head_from(path).unwrap());
+        assert_eq!(run.reused(&text), reused);
+        run.store(&text[..19]);
+    }
+}
+
+#[test]
 fn every_shard_counts() {
     let (cache, text) = (Cache::new(), tokens(20, 0));
     let folder = cache.copy("llama", "sharded");
