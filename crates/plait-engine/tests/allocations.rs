@@ -53,7 +53,7 @@ fn decode(model: &Model, options: &Options, sampling: Sampling) -> usize {
         // The second time, the first replies are there to draft from.
         (0..2).all(|round| {
             let ids = [token, token + 100].map(|token| {
-                let request = Request::new(vec![token; PAGE_ENTRIES - STEPS / 2]);
+                let request = Request::new(vec![token; 4 * PAGE_ENTRIES - STEPS / 2]);
                 let (tokenizer, stop) = (tokenizer.clone(), vec!["no such".into()]);
                 let max_tokens = Some(10 * STEPS);
                 engine.submit(Request { sampling, max_tokens, tokenizer, stop, ..request }).unwrap()

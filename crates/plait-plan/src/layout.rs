@@ -7,8 +7,9 @@ use std::{
 
 use crate::{CacheFormat, Log, LogId, Plan, RegisterId, Settings};
 
-/// Entries in a page of a log.
-pub const PAGE_ENTRIES: usize = 64;
+/// Entries in a page of a log. Where two texts part, one page of every log is copied, and on
+/// Gemma 4 31B that is 0.9 MB for each entry.
+pub const PAGE_ENTRIES: usize = 16;
 
 /// Registers start on cache lines.
 const REGISTER_ALIGNMENT: usize = 16;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Entries in a tile.
-pub const TILE: usize = PAGE_ENTRIES;
+pub const TILE: usize = 64;
 
 /// One head's columns in up to a tile of entries.
 pub struct Tile<'a> {
@@ -87,12 +87,19 @@ impl<'a> Tile<'a> {
         entries: Range<usize>,
         columns: Range<usize>,
     ) -> Self {
-        // SAFETY: only row-wise jobs append, and they make no tiles.
-        let Some(page) = (unsafe { frame.entries(row, id, entries.clone()) }) else {
-            return Self::of_picks(frame, (row, id), entries, columns, |entry| entry);
-        };
-        let (first, bytes) = (entries.start, page.len() / entries.len());
-        Self::new(frame, id, entries, columns, |entry| &page[nth(entry - first, bytes)])
+        let mut page = None;
+        Self::new(frame, id, entries.clone(), columns, |entry| {
+            if entry == entries.start || entry.is_multiple_of(PAGE_ENTRIES) {
+                let rest = entry..entries.end.min((entry + 1).next_multiple_of(PAGE_ENTRIES));
+                // SAFETY: only row-wise jobs append, and they make no tiles.
+                let stored = unsafe { frame.entries(row, id, rest.clone()) };
+                page = stored.map(|bytes| bytes.chunks(bytes.len() / rest.len()));
+            }
+            // SAFETY: as above.
+            page.as_mut()
+                .and_then(Iterator::next)
+                .unwrap_or_else(|| unsafe { frame.entry(row, id, entry) })
+        })
     }
 
     /// The same, where `entry` gives the index in the log for each of some `numbers`.
@@ -114,7 +121,7 @@ impl<'a> Tile<'a> {
         id: LogId,
         numbers: Range<usize>,
         columns: Range<usize>,
-        entry: impl Fn(usize) -> &'a [u8],
+        mut entry: impl FnMut(usize) -> &'a [u8],
     ) -> Self {
         let (base, (log, format)) = (numbers.start / TILE * TILE, frame.layout.log(id));
         let (slots, mut entries) =
