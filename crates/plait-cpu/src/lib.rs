@@ -18,10 +18,13 @@ mod simd;
 mod store;
 mod workspace;
 
+use frame::Drafted;
 pub use instructions::Instructions;
 use instructions::with_simd;
-use plait_plan::{Plan, Program, Result, Settings};
+use kernels::attention::PARTIALS_BYTES;
+use plait_plan::{DRAFT_STEP_ROWS, Op, Plan, Program, Result, Settings, StateLayout};
 use program::CpuProgram;
+use schedule::Schedule;
 
 /// A good [`Settings::max_rows`]: enough to spread the cost of reading each weight.
 pub const STEP_ROWS: usize = 256;
@@ -45,16 +48,30 @@ pub fn compile(plan: &Plan, settings: &Settings, options: &CpuOptions) -> Result
     program.unwrap_or_else(|| Err(Instructions::missing(options.instructions)))
 }
 
-/// About how much memory [`compile`]'s program holds, apart from its sequences' state and from all
-/// rows of output but one.
+/// About how much memory [`compile`]'s program holds, apart from its sequences' state and from
+/// outputs for more rows than a draft has.
 pub fn memory_needed(plan: &Plan, settings: &Settings, options: &CpuOptions) -> usize {
-    let outputs: usize = plan.outputs().iter().map(|&output| plan.width(output)).sum();
-    let before_outputs = &plan.nodes()[..plan.stateful_prefix()];
-    let widest = before_outputs.iter().map(|node| node.width).max().unwrap_or(0);
-    // A feed-forward network keeps three of its widest values, and an encoded copy of one.
-    let buffers = (4 * widest * settings.max_rows + outputs) * size_of::<f32>();
-    let weights = with_simd!(options.instructions, |simd| {
+    let per_row = plan.nodes()[..plan.stateful_prefix()].iter().map(|node| match &node.op {
+        Op::Experts(op) => {
+            let (visits, inner) = (plan.width(node.inputs[1]) / 2, op.experts[0].gate.rows());
+            visits * (node.width + 3 * inner)
+        }
+        // A feed-forward network keeps three of its widest values, and an encoded copy of one.
+        _ => 4 * node.width,
+    });
+    let prefill = per_row.max().unwrap_or(0) * settings.max_rows;
+    let drafts = Schedule::new(plan, true).shared_width * settings.max_rows.min(DRAFT_STEP_ROWS);
+    let layout = StateLayout::new(plan, settings);
+    let attention = PARTIALS_BYTES.min(layout.bytes_for(settings.context));
+    let buffers =
+        prefill.max(drafts) * size_of::<f32>() + Drafted::new(plan, &layout).bytes() + attention;
+    packed_bytes(plan, settings, options) + buffers
+}
+
+/// The part of [`memory_needed`] that is weights.
+pub fn packed_bytes(plan: &Plan, settings: &Settings, options: &CpuOptions) -> usize {
+    let bytes = with_simd!(options.instructions, |simd| {
         store::Placement::new(simd, plan, settings.exact, options.stream_experts).resident_bytes()
     });
-    weights.unwrap_or(0) + buffers
+    bytes.unwrap_or(0)
 }

@@ -85,7 +85,8 @@ impl Engine {
         let tokens = self.jobs[index].skippable();
         let mut found = self.checkpoints.find(tokens, program);
         let others = self.jobs.iter().enumerate().filter_map(|(index, other)| {
-            Some((shared_prefix(tokens, other.skippable()), index, other.state.as_ref()?))
+            let state = other.state.as_ref()?;
+            Some((shared_prefix(tokens, other.skippable()), index, state))
         });
         let layout = program.storage().0;
         let usable = others.clone().filter(|&(shared, _, state)| {

@@ -31,6 +31,9 @@ const QUERIES_PER_TASK: usize = 192;
 /// Enough to keep the threads about equally busy.
 const TASKS_PER_THREAD: usize = 2;
 
+/// The most that the partitions' results may take while they wait to be merged.
+pub const PARTIALS_BYTES: usize = 64 << 20;
+
 /// The buffers that all threads share.
 #[derive(Default)]
 pub struct Scratch {
@@ -87,7 +90,10 @@ pub fn run<S: Simd>(
 
     // A few queries are bound by memory. Their partitions become tasks, and if that makes enough
     // of them, each task reads whole entries.
-    let splits = partitions > 1 && frame.rows.len() * sharing <= QUERIES_PER_TASK;
+    let most_rows = (0..count).map(|index| rows(index).len()).max().unwrap_or(0);
+    let waiting = count * partitions * most_rows * op.heads * (padded + 2) * size_of::<f32>();
+    let is_few = frame.rows.len() * sharing <= QUERIES_PER_TASK;
+    let splits = partitions > 1 && is_few && waiting <= PARTIALS_BYTES;
     let enough = count * partitions >= TASKS_PER_THREAD * workers.threads();
     let heads_per_task = if splits && enough { op.kv_heads } else { 1 };
     let groups = count * op.kv_heads / heads_per_task;
@@ -95,14 +101,9 @@ pub fn run<S: Simd>(
         |index: usize| Group { rows: rows(index), kv_heads: nth(index / count, heads_per_task) };
     if !splits {
         return workers.run(groups, &|task, workspace| {
-            let (group, [merged, partial, rest @ ..]) = (group(task), &mut workspace.buffers);
-            let (size, mut merged) = (job.softmax_len(&group), job.begin(&group, merged));
-            for partition in job.partitions(&group.rows) {
-                let mut partial = job.softmaxes(&group, partial.take(size));
-                job.attend(s, &group, partition, rest, &mut partial);
-                merged.merge(s, &partial);
+            if !job.compute(s, &group(task), &mut workspace.buffers) {
+                job.isolate(s, &group(task), &mut workspace.buffers);
             }
-            job.finish(&group, &merged);
         });
     }
 
@@ -126,7 +127,9 @@ pub fn run<S: Simd>(
             let partial = unsafe { partials.part_mut(nth(rank * groups + index, size)) };
             merged.merge(s, &job.softmaxes(&group, partial));
         }
-        job.finish(&group, &merged);
+        if !job.finish(&group, &merged) {
+            job.isolate(s, &group, &mut workspace.buffers);
+        }
     });
 }
 
@@ -169,7 +172,32 @@ impl<'a> Job<'a> {
         softmaxes
     }
 
-    fn finish(&self, group: &Group, softmaxes: &Softmaxes) {
+    /// Computes a group's partitions in turn, and returns as [`Self::finish`] does.
+    fn compute<S: Simd>(&self, s: S, group: &Group, buffers: &mut [Buffer; 6]) -> bool {
+        let [merged, partial, rest @ ..] = buffers;
+        let mut merged = self.begin(group, merged);
+        for partition in self.partitions(&group.rows) {
+            let mut partial = self.softmaxes(group, partial.take(self.softmax_len(group)));
+            self.attend(s, group, partition, rest, &mut partial);
+            merged.merge(s, &partial);
+        }
+        self.finish(group, &merged)
+    }
+
+    /// Computes each row alone. A value that is not finite survives its zero weight, and would
+    /// otherwise spoil the rows that cannot see it.
+    fn isolate<S: Simd>(&self, s: S, group: &Group, buffers: &mut [Buffer; 6]) {
+        for row in group.rows.clone() {
+            self.compute(
+                s,
+                &Group { rows: row..row + 1, kv_heads: group.kv_heads.clone() },
+                buffers,
+            );
+        }
+    }
+
+    /// Writes a group's outputs, and returns whether they are finite.
+    fn finish(&self, group: &Group, softmaxes: &Softmaxes) -> bool {
         let (width, sums) = (self.op.value_width, softmaxes.sums.chunks(self.padded));
         for ((sums, &total), (row, head)) in sums.zip(&*softmaxes.totals).zip(self.places(group)) {
             let columns = nth(head, width);
@@ -178,6 +206,7 @@ impl<'a> Job<'a> {
             let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
             map(sums, out, |sum| sum * inverse);
         }
+        softmaxes.sums.iter().fold(true, |all, sum| all & sum.is_finite())
     }
 
     /// The runs that a row has selected.

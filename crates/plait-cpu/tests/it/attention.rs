@@ -127,3 +127,23 @@ fn a_step_past_the_context_is_refused_and_changes_nothing() {
     program.step(&mut [Span::new(&mut state, &tokens[60..], 10)]).unwrap();
     assert_eq!(bits(&[program.output(0).to_vec()]), bits(&[expected[60 * 32..].to_vec()]));
 }
+
+#[test]
+fn a_value_that_is_not_finite_spoils_no_earlier_row() {
+    let mut case = Case::new(1, 300);
+    let mut values = case.vector(300 * 32, -1.0, 1.0).to_vec();
+    values[290 * 32 + 5] = f32::NAN;
+    let (query, values) = (case.input(32, -1.0, 1.0), case.table(&values));
+    let (keys, id) =
+        (log(&mut case, Log::of_width(32)), case.plan.add_log(Log::of_width(32)).unwrap());
+    case.push(Op::Append(id), &[values]);
+    let sources = vec![Source { keys, values: id, visible: Visible::All }];
+    let attention =
+        Attention { heads: 1, kv_heads: 1, value_width: 32, scale: 1.0, sinks: None, sources };
+    case.output(Op::Attention(attention), &[query]);
+    for chunk in [300, 20] {
+        let output =
+            case.run(&mut *case.compile(Instructions::best(), 2), &[chunk], false).remove(0);
+        assert_eq!(output.iter().position(|value| value.is_nan()), Some(290 * 32 + 5));
+    }
+}

@@ -1,8 +1,8 @@
 //! The checkpoints in memory, under a budget.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
-use plait_plan::{Program, State, StateLayout};
+use plait_plan::{Block, Program, State, StateLayout};
 
 use super::{
     Odds,
@@ -24,8 +24,9 @@ struct Checkpoint {
 pub(super) struct Resident {
     tree: Tree<Checkpoint>,
     budget: usize,
-    /// How many checkpoints hold each block.
-    holders: HashMap<usize, u32>,
+    /// How many checkpoints hold each block, by its number.
+    holders: Vec<u32>,
+    /// Of those blocks, and of each checkpoint's table of them.
     block_bytes: usize,
     /// Rises to the worth of each evicted checkpoint, and a little with each new one, so that one
     /// which is never used again is overtaken in the end, however much it could save.
@@ -92,7 +93,8 @@ impl Resident {
             return Ok(());
         }
         let fingerprint = fingerprints(tokens).last().unwrap_or(0);
-        if state.blocks().map(|block| block.bytes).sum::<usize>() + size_of_val(tokens)
+        if state.blocks().map(|block| size_of::<Block>() + block.bytes).sum::<usize>()
+            + size_of_val(tokens)
             > self.budget
         {
             self.remember(tokens.len(), fingerprint);
@@ -107,8 +109,10 @@ impl Resident {
             (state, odds) = (same.state, odds.max(same.odds));
         } else {
             for block in state.blocks() {
-                let holders = self.holders.entry(block.id).or_default();
-                self.block_bytes += if *holders == 0 { block.bytes } else { 0 };
+                self.holders.resize(self.holders.len().max(block.id + 1), 0);
+                let holders = &mut self.holders[block.id];
+                self.block_bytes +=
+                    size_of::<Block>() + if *holders == 0 { block.bytes } else { 0 };
                 *holders += 1;
             }
         }
@@ -128,9 +132,9 @@ impl Resident {
         self.clock = self.clock.max(worth);
         let Checkpoint { state, fingerprint, .. } = self.tree.remove(node).expect("it was listed");
         for block in state.blocks() {
-            let holders = self.holders.get_mut(&block.id).expect("it was counted");
+            let holders = &mut self.holders[block.id];
             *holders -= 1;
-            self.block_bytes -= if *holders == 0 { block.bytes } else { 0 };
+            self.block_bytes -= size_of::<Block>() + if *holders == 0 { block.bytes } else { 0 };
         }
         self.remember(state.position(), fingerprint);
         program.release(state)?;
@@ -141,7 +145,7 @@ impl Resident {
     fn worth(&self, node: NodeId, checkpoint: &Checkpoint, least_bytes: usize) -> f64 {
         let Checkpoint { state, odds, used, .. } = checkpoint;
         let before = self.tree.above(node).nth(1).map_or(0, |(_, before)| before.state.position());
-        let own = state.blocks().filter(|block| self.holders[&block.id] == 1);
+        let own = state.blocks().filter(|block| self.holders[block.id] == 1);
         let bytes = own.map(|block| block.bytes).sum::<usize>().max(least_bytes);
         used + odds.weight() * (state.position() - before) as f64 / bytes as f64
     }

@@ -106,10 +106,11 @@ fn a_guess_ends_the_last_steps_drafts() {
 #[test]
 fn a_head_shares_the_packed_output_matrix() {
     let open = || Model::open(path("plait-models/tests/heads/qwen3_5_moe")).unwrap();
-    let (model, without) = (open().with_head().unwrap(), setup(&open()).weight_bytes());
+    let packed = |setup: Setup| plait_cpu::packed_bytes(&setup.plan, &setup.settings, &setup.cpu);
+    let (model, without) = (open().with_head().unwrap(), packed(setup(&open())));
     let own = model.plan().head().unwrap().nodes().iter().flat_map(|node| node.op.matrices());
     let own: usize = own.filter(|m| m.name().starts_with("mtp.")).map(|m| m.bytes()).sum();
-    let added = setup(&model).weight_bytes() - without;
+    let added = packed(setup(&model)) - without;
     assert!(added.abs_diff(own) < model.vocabulary() * 32, "{added} bytes for {own}");
 }
 
