@@ -42,6 +42,15 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     let model = arguments.model.open()?;
+    if let Ok(out) = arguments.out.canonicalize() {
+        let given = arguments.tokens.iter().chain(&arguments.text).map(PathBuf::as_path);
+        let mut inputs = given.chain(model.checkpoint().files().iter().map(|file| file.path()));
+        ensure!(
+            !inputs.any(|input| input.canonicalize().is_ok_and(|input| input == out)),
+            "--out would overwrite {}, which is being read",
+            arguments.out.display()
+        );
+    }
     let tokens = match (&arguments.tokens, &arguments.text) {
         (Some(path), _) => read_tokens(path, model.vocabulary())?,
         (_, Some(path)) => input::encode_document(&model.tokenizer()?, &input::read_file(path)?)?,

@@ -86,16 +86,23 @@ pub fn main(
             _ => {
                 // One that came as the last reply ended is not meant for this one.
                 terminal::take_interrupt();
-                let prompt = conversation.ask(Message::user(line), template, tokenizer)?;
-                let reply = match speaker.engine.setup().check_prompt(prompt.tokens.len()) {
-                    Ok(()) => speaker.answer(prompt)?,
+                let prompt =
+                    conversation.ask(Message::user(line), template, tokenizer).and_then(|prompt| {
+                        speaker.engine.setup().check_prompt(prompt.tokens.len())?;
+                        Ok(prompt)
+                    });
+                let reply = match prompt {
+                    Ok(prompt) => speaker.answer(prompt)?,
                     Err(error) => {
-                        note(format_args!("error: {error}; the message is left out"));
+                        note(format_args!("error: {error:#}; the message is left out"));
                         String::new()
                     }
                 };
                 conversation.hear(reply)?;
                 speaker.flush();
+                if speaker.is_unheard {
+                    return Ok(());
+                }
             }
         }
     }

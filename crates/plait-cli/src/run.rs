@@ -154,10 +154,13 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         stop: template.iter().flat_map(|template| template.stop_strings()).cloned().collect(),
         ..Request::new(Prompt::default())
     };
-    let mut speaker = Speaker { engine, request };
+    let mut speaker = Speaker { engine, request, is_unheard: false };
     match template {
         Some(template) if interactive => chat::main(speaker, &template, &tokenizer, conversation),
         _ => {
+            if arguments.session.is_some() {
+                crate::terminal::catch_interrupts()?;
+            }
             conversation.hear(speaker.answer(prompt)?)?;
             speaker.flush();
             Ok(())

@@ -14,6 +14,8 @@ pub struct Speaker {
     pub engine: Engine,
     /// The settings of every reply.
     pub request: Request,
+    /// Whether the output has been closed.
+    pub is_unheard: bool,
 }
 
 impl Speaker {
@@ -25,11 +27,16 @@ impl Speaker {
         while !terminal::take_interrupt()
             && let Some(text) = reply.next_text()?
         {
-            out.write_all(text.as_bytes())?;
-            out.flush()?;
             whole.push_str(text);
+            if !print(&mut out, text)? {
+                break;
+            }
         }
-        writeln!(out)?;
+        // What was said so far still belongs in the session.
+        self.is_unheard = !print(&mut out, "\n")?;
+        if self.is_unheard {
+            return Ok(whole);
+        }
         match reply.finish() {
             Some(Finish::Stop) => {}
             Some(Finish::MaxTokens) => note("stopped: the reply reached --max-tokens"),
@@ -46,6 +53,14 @@ impl Speaker {
     pub fn flush(&mut self) {
         self.engine.flush();
         self.engine.take_notices().iter().for_each(|notice| note(format_args!("note: {notice}")));
+    }
+}
+
+/// Returns whether anyone is still reading.
+fn print(out: &mut impl Write, text: &str) -> io::Result<bool> {
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true),
     }
 }
 

@@ -106,7 +106,8 @@ impl Setup {
                 exact: options.exact,
                 cache: options.cache.unwrap_or(cache),
                 context: least,
-                max_rows: step_rows.min(wanted),
+                max_rows: step_rows
+                    .min(wanted.saturating_mul(options.sequences.unwrap_or(1).max(1))),
             },
             cpu: CpuOptions {
                 threads,

@@ -45,3 +45,9 @@ fn each_of_several_sequences_decodes_after_its_own_prompt() {
     assert!(json["sequences"] == 3 && json["decode_tps"].as_f64().unwrap() > 0.0, "{json}");
     desk.plait("bench @llama --sequences 1000").refuses(&["1000", "256"]);
 }
+
+#[test]
+fn more_sequences_than_tokens_run_together() {
+    let line = "bench @llama --sequences 40 --prompt 4 --generate 2 --repetitions 1 --json";
+    assert_eq!(Desk::new().plait(line).json()["sequences"], 40);
+}

@@ -86,3 +86,15 @@ fn bad_tokens_are_named() {
     capture("tokens", &[0], &[]).refuses(&["empty"]);
     capture("ids", &[1], &[5]).refuses(&["in.safetensors", "`tokens`"]);
 }
+
+#[test]
+fn the_output_never_replaces_an_input() {
+    let desk = Desk::new();
+    desk.copy_model("llama", "model", serde_json::json!({}));
+    desk.write("text", "hello");
+    for out in ["text", "./model/model.safetensors"] {
+        let before = fs::read(desk.path(out)).unwrap();
+        desk.plait(&format!("capture model --text text --logits --out {out}")).refuses(&[out]);
+        assert_eq!(fs::read(desk.path(out)).unwrap(), before);
+    }
+}

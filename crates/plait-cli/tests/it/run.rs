@@ -102,3 +102,14 @@ fn speculation_shows_in_the_statistics_and_not_in_the_reply() {
     on.notes(&["99 generated", "drafted", "accepted"]);
     run(" --speculate off --draft model").refuses(&["--draft", "--speculate off"]);
 }
+
+#[test]
+fn a_closed_stdout_loses_no_turn_of_a_session() {
+    let desk = Desk::new();
+    let mut command =
+        desk.command("run @llama hello --max-tokens 9 --session chat --no-disk-cache");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert!(command.stdin(Stdio::null()).stdout(writer).status().unwrap().success());
+    assert!(std::fs::read_to_string(desk.path("chat")).unwrap().contains("hello"));
+}
