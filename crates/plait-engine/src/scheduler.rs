@@ -222,7 +222,7 @@ impl Engine {
             program.accept(state, last)?;
         }
         if proposed {
-            self.speculator.observe(&mut job.slot, last, job.tokens[job.tokens.len() - 1]);
+            self.speculator.observe(&mut job.slot, last);
         }
         Ok(())
     }

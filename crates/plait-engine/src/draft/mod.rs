@@ -156,7 +156,7 @@ impl Speculator {
     }
 
     /// Learns that the draft in `slot` was right as far as its token number `last`.
-    pub fn observe(&mut self, slot: &mut Slot, last: usize, _next: u32) {
+    pub fn observe(&mut self, slot: &mut Slot, last: usize) {
         if let Some(network) = self.network.as_mut().filter(|_| slot.is_chain) {
             network.record.judged(slot.tree.parents.len(), last);
         }

@@ -146,7 +146,7 @@ fn write(
             (node, last) = ((1..slot.tokens().len()).find(is_next), parent);
         }
         program.accept(&mut state, last).unwrap();
-        speculator.observe(slot, last, history[history.len() - 1]);
+        speculator.observe(slot, last);
         if slot.is_chain {
             (guessed, right) = (guessed + slot.parents().len(), right + last);
         }
