@@ -5,6 +5,7 @@ mod cache;
 mod capture;
 mod chat;
 mod eval;
+mod generation;
 mod info;
 mod input;
 mod load;

@@ -86,6 +86,13 @@ impl Tokenizer {
         self.encode_pieces(self.split_at_markers(text))
     }
 
+    /// Like [`Self::encode_raw`], but adds the start token if the model has one and it is missing.
+    pub fn encode_document(&self, text: &str) -> Result<Vec<u32>> {
+        let tokens = self.encode_raw(text)?;
+        let start = self.start_token().filter(|start| tokens.first() != Some(start));
+        Ok(start.into_iter().chain(tokens).collect())
+    }
+
     /// The token that this model wants before a raw document, if any.
     pub fn start_token(&self) -> Option<u32> {
         self.special.start
