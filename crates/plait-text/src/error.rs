@@ -23,6 +23,15 @@ pub enum Error {
     /// The chat template refused the conversation or failed on it.
     #[error("the chat template failed: {0}")]
     Template(String),
+    /// The conversation contradicts itself or lacks something.
+    #[error("{0}")]
+    Conversation(String),
+    /// A schema cannot be compiled, or a reply cannot go on within it.
+    #[error("the schema cannot be followed: {0}")]
+    Grammar(String),
+    /// Exported replay records cannot be used.
+    #[error("the replay records {0}")]
+    Replays(String),
 }
 
 /// A result whose error is this crate's [`Error`].

@@ -24,6 +24,8 @@ pub struct Guard<'a> {
     separator: char,
     openers: BTreeSet<char>,
     closers: BTreeSet<char>,
+    /// For each byte, whether an opener or a closer starts with it.
+    suspects: [bool; 256],
 }
 
 impl<'a> Guard<'a> {
@@ -32,19 +34,18 @@ impl<'a> Guard<'a> {
         let taken: BTreeSet<char> =
             prompt.chars().filter(|character| SEPARATORS.contains(character)).collect();
         let separator = SEPARATORS.into_iter().find(|character| !taken.contains(character));
-        Ok(Self {
-            tokenizer,
-            separator: separator
-                .ok_or_else(|| Error::Text("it uses all of U+20000 to U+2A6D6".into()))?,
-            openers: tokenizer
-                .marker_spellings()
-                .filter_map(|marker| marker.chars().next())
-                .collect(),
-            closers: tokenizer
-                .marker_spellings()
-                .filter_map(|marker| marker.chars().next_back())
-                .collect(),
-        })
+        let edges = |edge: fn(&str) -> Option<char>| -> BTreeSet<char> {
+            tokenizer.marker_spellings().filter_map(edge).collect()
+        };
+        let openers = edges(|marker| marker.chars().next());
+        let closers = edges(|marker| marker.chars().next_back());
+        let mut suspects = [false; 256];
+        for edge in openers.union(&closers) {
+            suspects[usize::from(edge.encode_utf8(&mut [0; 4]).as_bytes()[0])] = true;
+        }
+        let separator =
+            separator.ok_or_else(|| Error::Text("it uses all of U+20000 to U+2A6D6".into()))?;
+        Ok(Self { tokenizer, separator, openers, closers, suspects })
     }
 
     /// Guards every string in a template's input.
@@ -85,14 +86,18 @@ impl<'a> Guard<'a> {
         }
     }
 
-    fn protect_text(&self, text: &str) -> String {
+    fn protect_text(&self, mut text: &str) -> String {
         let mut guarded = String::with_capacity(text.len());
-        for character in text.chars() {
+        while let Some(start) = text.bytes().position(|byte| self.suspects[usize::from(byte)])
+            && let Some(character) = text[start..].chars().next()
+        {
+            guarded.push_str(&text[..start]);
+            text = &text[start + character.len_utf8()..];
             guarded.extend(self.closers.contains(&character).then_some(self.separator));
             guarded.push(character);
             guarded.extend(self.openers.contains(&character).then_some(self.separator));
         }
-        guarded
+        guarded + text
     }
 
     /// The model wrote the markup in its own reply as tokens, and templates look for it there.
@@ -116,13 +121,24 @@ impl<'a> Guard<'a> {
     }
 
     /// Encodes the prompt with the template's markers only.
-    pub fn encode(&self, prompt: &str, guarded_prompt: &str) -> Result<Vec<u32>> {
+    pub fn encode(
+        &self,
+        prompt: &str,
+        guarded_prompt: &str,
+        expand: impl Fn(&str) -> Vec<Piece>,
+    ) -> Result<Vec<u32>> {
+        let encode = |pieces: Vec<Piece>| {
+            self.tokenizer.encode_recurring(pieces.into_iter().flat_map(|piece| match piece {
+                Piece::Text(text) => expand(text),
+                token => vec![token],
+            }))
+        };
         let plain = self.tokenizer.split_at_markers(prompt);
         let guarded = self.tokenizer.split_at_markers(guarded_prompt);
         let is_token = |piece: &&Piece| matches!(piece, Piece::Token(_));
         if plain.iter().filter(is_token).eq(guarded.iter().filter(is_token)) {
             // Nothing was typed, so separators need not get the chance to disturb the text.
-            return self.tokenizer.encode_pieces(plain);
+            return encode(plain);
         }
         let escaped = ascii_escape(self.separator);
         let clean = |piece: &Piece| match piece {
@@ -130,11 +146,10 @@ impl<'a> Guard<'a> {
             Piece::Token(_) => String::new(),
         };
         let cleaned: Vec<String> = guarded.iter().map(clean).collect();
-        self.tokenizer.encode_pieces(guarded.iter().zip(&cleaned).map(
-            |(piece, text)| match piece {
-                Piece::Text(_) => Piece::Text(text),
-                token => *token,
-            },
-        ))
+        let restore = |(piece, text)| match piece {
+            Piece::Text(_) => Piece::Text(text),
+            token => token,
+        };
+        encode(guarded.into_iter().zip(cleaned.iter().map(String::as_str)).map(restore).collect())
     }
 }

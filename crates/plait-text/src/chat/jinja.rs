@@ -13,6 +13,7 @@ const NAME: &str = "chat template";
 
 pub struct Jinja {
     environment: Environment<'static>,
+    pub source: String,
 }
 
 impl Jinja {
@@ -24,8 +25,9 @@ impl Jinja {
         environment.set_debug(false);
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment
-            .set_formatter(|output, _, value| Ok(output.write_str(&python::to_string(value))?));
+        environment.set_formatter(|output, state, value| {
+            Ok(write!(output, "{}", python::to_string(state, value)?)?)
+        });
         environment.add_test("iterable", python::is_collection);
         environment.add_test("sequence", python::is_collection);
         environment.add_filter("string", python::to_string);
@@ -43,13 +45,16 @@ impl Jinja {
         // Python's Jinja reads every line ending as a line feed.
         environment
             .add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
-        Ok(Self { environment })
+        Ok(Self { environment, source: source.into() })
     }
 
     pub fn render(&self, variables: &serde_json::Value) -> Result<String> {
-        let input_size = variables.to_string().len();
+        let input_size = size(variables);
+        let turns = variables["messages"].as_array().map_or(0, Vec::len);
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(5_000_000 + 1000 * input_size as u64));
+        // A unit of fuel is one step or 64 bytes of values, so this bounds memory too. Some
+        // templates look through all messages for each of them.
+        environment.set_fuel(Some((2_000_000 + 4 * input_size + 8 * turns * turns) as u64));
         let mut output = LimitedOutput { bytes: Vec::new(), limit: (1 << 20) + 16 * input_size };
         let rendered = environment.get_template(NAME).and_then(|template| {
             template.render_captured_to(Serde(variables), &mut output).map(drop)
@@ -59,6 +64,18 @@ impl Jinja {
             None => Error::Template(error.to_string()),
         })?;
         String::from_utf8(output.bytes).map_err(|error| Error::Template(error.to_string()))
+    }
+}
+
+/// About the length of a value as JSON.
+fn size(value: &serde_json::Value) -> usize {
+    8 + match value {
+        serde_json::Value::String(text) => text.len(),
+        serde_json::Value::Array(items) => items.iter().map(size).sum(),
+        serde_json::Value::Object(map) => {
+            map.iter().map(|(key, value)| key.len() + size(value)).sum()
+        }
+        _ => 0,
     }
 }
 
@@ -74,9 +91,9 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
-struct LimitedOutput {
-    bytes: Vec<u8>,
-    limit: usize,
+pub struct LimitedOutput {
+    pub bytes: Vec<u8>,
+    pub limit: usize,
 }
 
 impl io::Write for LimitedOutput {

@@ -23,7 +23,7 @@ pub struct Message {
     pub name: Option<String>,
 }
 
-fn null_as_empty<'a, D: Deserializer<'a>, T: Default + Deserialize<'a>>(
+pub fn null_as_empty<'a, D: Deserializer<'a>, T: Default + Deserialize<'a>>(
     deserializer: D,
 ) -> Result<T, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())

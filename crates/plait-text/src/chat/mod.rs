@@ -1,19 +1,24 @@
 //! Messages to a prompt, through the model's Jinja template or a built-in one.
 
+mod conversation;
 mod guard;
 mod jinja;
 mod message;
 mod prompt;
 mod python;
+mod turn;
 
 use plait_weights::Checkpoint;
 use serde_json::{Map, Value, json};
 
+pub use self::conversation::{Conversation, OutputFormat, Tool, ToolChoice};
 use self::guard::Guard;
 use self::jinja::Jinja;
 pub use self::message::{ChatOptions, FunctionCall, Message, ToolCall};
 pub use self::prompt::{Prompt, shared_prefix};
+pub use self::turn::{Chat, Turn};
 use crate::settings::{architecture, is_gguf, is_rwkv, sidecar};
+use crate::tokenizer::Piece;
 use crate::{Error, Result, Tokenizer};
 
 /// How a model expects a conversation to be written.
@@ -30,6 +35,14 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     /// Reads the model's template. RWKV and DeepSeek V4 files without one get a built-in format.
     pub fn load(checkpoint: &Checkpoint, tokenizer: &Tokenizer) -> Result<ChatTemplate> {
+        Self::load_edited(checkpoint, tokenizer, str::to_owned)
+    }
+
+    fn load_edited(
+        checkpoint: &Checkpoint,
+        tokenizer: &Tokenizer,
+        edit: impl Fn(&str) -> String,
+    ) -> Result<ChatTemplate> {
         // Older RWKV files hold the name of a format in place of a template.
         let own = find_source(checkpoint, "default")?
             .filter(|source| source.contains("{{") || source.contains("{%"));
@@ -45,7 +58,7 @@ impl ChatTemplate {
             }
         };
         let compile = |source: &str| {
-            Jinja::new(source).map_err(|error| {
+            Jinja::new(&edit(source)).map_err(|error| {
                 Error::model(
                     checkpoint,
                     format!("cannot read the chat template ({error}); use --raw to go without it"),
@@ -83,11 +96,30 @@ impl ChatTemplate {
         messages: &[Message],
         options: &ChatOptions,
     ) -> Result<Vec<u32>> {
+        Ok(self.encode_edited(tokenizer, messages, options, Ok, |text| vec![Piece::Text(text)])?.1)
+    }
+
+    /// The text that `edit` makes of the prompt, and its tokens. `expand` may find tokens in the
+    /// text between markers.
+    fn encode_edited(
+        &self,
+        tokenizer: &Tokenizer,
+        messages: &[Message],
+        options: &ChatOptions,
+        edit: impl Fn(String) -> Result<String>,
+        expand: impl Fn(&str) -> Vec<Piece>,
+    ) -> Result<(String, Vec<u32>)> {
         let input = self.input(messages, options);
-        let prompt = self.render_input(input.clone())?;
+        let prompt = edit(self.render_input(input.clone())?)?;
         let guard = Guard::new(tokenizer, &prompt)?;
-        let guarded_prompt = self.render_input(guard.protect(input))?;
-        guard.encode(&prompt, &guarded_prompt)
+        let guarded_prompt = edit(self.render_input(guard.protect(input))?)?;
+        let tokens = guard.encode(&prompt, &guarded_prompt, expand)?;
+        Ok((prompt, tokens))
+    }
+
+    /// The source of the template for conversations with tools.
+    fn tool_source(&self) -> &str {
+        &self.tool_template.as_ref().unwrap_or(&self.template).source
     }
 
     /// Text that ends the model's turn, for formats whose stop tokens are not enough.

@@ -41,23 +41,35 @@ impl ChatTemplate {
         options: &ChatOptions,
     ) -> Result<Prompt> {
         let tokens = self.encode(tokenizer, messages, options)?;
-        // Templates rewrite earlier turns as they please, so only trying shows what stays. A
-        // conversation that the template refuses will never come, and needs no boundary.
-        let closed = ChatOptions { add_generation_prompt: false, ..options.clone() };
-        let shared_with = |start: &[Message], more: &[Message]| {
-            let other = self.encode(tokenizer, &[start, more].concat(), &closed);
-            other.map_or(0, |other| shared_prefix(&tokens, &other))
-        };
-        let instructions = messages.iter().take_while(|message| message.role != "user").count();
-        let first = shared_with(&messages[..instructions], &[Message::user("?")]);
-        let next_turn = shared_with(messages, &[Message::assistant("?"), Message::user("?")]);
-        let last = next_turn.max(shared_with(messages, &[]));
-
-        let ends_turn = |&end: &usize| tokenizer.stop_tokens().contains(&tokens[end - 1]);
-        let mut boundaries: Vec<usize> = (first + 1..last).filter(ends_turn).collect();
-        boundaries.extend([first, next_turn, last].into_iter().filter(|&length| length > 0));
-        boundaries.sort_unstable();
-        boundaries.dedup();
-        Ok(Prompt { tokens, boundaries })
+        let encode =
+            |messages: &[Message], options: &ChatOptions| self.encode(tokenizer, messages, options);
+        Ok(with_boundaries(tokens, tokenizer, messages, options, encode))
     }
+}
+
+/// Finds the boundaries in the `tokens` that `encode` gave for a conversation.
+pub fn with_boundaries(
+    tokens: Vec<u32>,
+    tokenizer: &Tokenizer,
+    messages: &[Message],
+    options: &ChatOptions,
+    encode: impl Fn(&[Message], &ChatOptions) -> Result<Vec<u32>>,
+) -> Prompt {
+    // Templates rewrite earlier turns as they please, so only trying shows what stays. A
+    // conversation that the template refuses will never come, and needs no boundary.
+    let closed = ChatOptions { add_generation_prompt: false, ..options.clone() };
+    let shared_with = |start: &[Message], more: &[Message]| {
+        encode(&[start, more].concat(), &closed).map_or(0, |other| shared_prefix(&tokens, &other))
+    };
+    let instructions = messages.iter().take_while(|message| message.role != "user").count();
+    let first = shared_with(&messages[..instructions], &[Message::user("?")]);
+    let next_turn = shared_with(messages, &[Message::assistant("?"), Message::user("?")]);
+    let last = next_turn.max(shared_with(messages, &[]));
+
+    let ends_turn = |&end: &usize| tokenizer.stop_tokens().contains(&tokens[end - 1]);
+    let mut boundaries: Vec<usize> = (first + 1..last).filter(ends_turn).collect();
+    boundaries.extend([first, next_turn, last].into_iter().filter(|&length| length > 0));
+    boundaries.sort_unstable();
+    boundaries.dedup();
+    Prompt { tokens, boundaries }
 }

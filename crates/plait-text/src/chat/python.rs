@@ -1,7 +1,11 @@
 //! Tests and writes values exactly as Python does, because models were trained on that text.
 
-use minijinja::value::{Kwargs, Value, ValueKind};
-use minijinja::{Error, ErrorKind};
+use std::io::Write;
+
+use minijinja::value::{Kwargs, Serde, Value, ValueKind};
+use minijinja::{Error, ErrorKind, State};
+
+use super::jinja::LimitedOutput;
 
 const DEEPEST_NESTING: usize = 200;
 
@@ -15,9 +19,24 @@ pub fn is_collection(value: &Value) -> bool {
     matches!(value.kind(), Undefined | String | Seq | Map | Iterable)
 }
 
+/// The most bytes that a value may be written as. A list that holds another twice, and so on, is
+/// cheap to make and endless to write. This is the price that `minijinja` puts on such text.
+fn room(state: &State) -> usize {
+    state.fuel_levels().map_or(usize::MAX, |(_, left)| 4 * left as usize)
+}
+
 /// Python's `str`.
-pub fn to_string(value: &Value) -> String {
-    float(value).unwrap_or_else(|| value.to_string())
+pub fn to_string(state: &State, value: &Value) -> Result<Value, Error> {
+    if value.kind() == ValueKind::String {
+        return Ok(value.clone());
+    }
+    let mut output = LimitedOutput { bytes: Vec::new(), limit: room(state) };
+    let written = match float(value) {
+        Some(text) => write!(output, "{text}"),
+        None => write!(output, "{value}"),
+    };
+    written.map_err(|cause| error(cause.to_string()))?;
+    Ok(String::from_utf8_lossy(&output.bytes).into())
 }
 
 /// A finite float in Python's notation, which turns scientific outside 1e-4 to 1e16.
@@ -36,19 +55,22 @@ fn float(value: &Value) -> Option<String> {
 
 /// transformers' `tojson` filter: `json.dumps`, by default without escaping other scripts.
 pub fn to_json(
+    state: &State,
     value: &Value,
     ensure_ascii: Option<bool>,
     options: Kwargs,
 ) -> Result<String, Error> {
+    let short = |text: Value| {
+        let text = text.as_str().filter(|text| text.len() < 256).map(str::to_owned);
+        text.ok_or_else(|| error("an indent or a separator is not a short string"))
+    };
     let indent = match options.get::<Option<Value>>("indent")? {
-        Some(text) if text.kind() == ValueKind::String => Some(text.to_string()),
+        Some(text) if text.kind() == ValueKind::String => Some(short(text)?),
         Some(width) => Some(" ".repeat(u8::try_from(width)?.into())),
         None => None,
     };
     let (comma, colon) = match options.get::<Option<Value>>("separators")? {
-        Some(pair) => {
-            (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
-        }
+        Some(pair) => (short(pair.get_item_by_index(0)?)?, short(pair.get_item_by_index(1)?)?),
         None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
     };
     let mut writer = JsonWriter {
@@ -60,6 +82,7 @@ pub fn to_json(
         indent,
         comma,
         colon,
+        limit: room(state),
         json: String::new(),
     };
     options.assert_all_used()?;
@@ -67,26 +90,41 @@ pub fn to_json(
     Ok(writer.json)
 }
 
+/// What `json.dumps` makes of a value, without escaping other scripts.
+pub fn dumps(value: &impl serde::Serialize) -> crate::Result<String> {
+    let (comma, colon) = (", ".into(), ": ".into());
+    let mut writer = JsonWriter { comma, colon, limit: usize::MAX, ..JsonWriter::default() };
+    let written = writer.value(&Value::from(Serde(value)), 0);
+    written.map(|()| writer.json).map_err(|error| crate::Error::Conversation(error.to_string()))
+}
+
 /// A character as `json.dumps` writes it under `ensure_ascii`.
 pub fn ascii_escape(character: char) -> String {
     character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
 }
 
+#[derive(Default)]
 struct JsonWriter {
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
     comma: String,
     colon: String,
+    limit: usize,
     json: String,
 }
 
 impl JsonWriter {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        if self.json.len() > self.limit {
+            return Err(error(format!("it wrote more than {} bytes", self.limit)));
+        }
         match value.kind() {
             ValueKind::None => self.json.push_str("null"),
             ValueKind::Bool => self.json.push_str(if value.is_true() { "true" } else { "false" }),
-            ValueKind::Number => self.json.push_str(&to_string(value)),
+            ValueKind::Number => {
+                self.json.push_str(&float(value).unwrap_or_else(|| value.to_string()))
+            }
             ValueKind::String => self.string(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
                 self.container(value, depth)?
@@ -112,6 +150,9 @@ impl JsonWriter {
             }
             self.new_line(depth + 1);
             if is_map {
+                if matches!(item.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
+                    return Err(error("cannot write a collection as a JSON key"));
+                }
                 self.string(&item.to_string());
                 self.json.push_str(&self.colon);
                 self.value(&container.get_item(item)?, depth + 1)?;
@@ -134,8 +175,12 @@ impl JsonWriter {
     }
 
     fn string(&mut self, text: &str) {
-        for character in serde_json::Value::from(text).to_string().chars() {
-            if self.ensure_ascii && character > '~' {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ensure_ascii {
+            return self.json.push_str(&quoted);
+        }
+        for character in quoted.chars() {
+            if character > '~' {
                 self.json.push_str(&ascii_escape(character));
             } else {
                 self.json.push(character);

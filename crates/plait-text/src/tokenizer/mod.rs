@@ -7,6 +7,7 @@ mod added;
 mod bpe;
 mod gguf;
 mod json;
+mod memo;
 mod special;
 mod split;
 mod vocabulary;
@@ -17,6 +18,7 @@ use plait_weights::Checkpoint;
 use self::added::AddedTokens;
 pub(crate) use self::added::Piece;
 use self::bpe::Bpe;
+use self::memo::Memo;
 use self::special::SpecialTokens;
 
 use self::vocabulary::{Kind, Vocabulary};
@@ -32,6 +34,7 @@ pub struct Tokenizer {
     markers: AddedTokens,
     words: AddedTokens,
     special: SpecialTokens,
+    memo: Memo,
 }
 
 enum Model {
@@ -68,6 +71,7 @@ impl Tokenizer {
             vocabulary,
             model,
             special,
+            memo: Memo::default(),
         })
     }
 
@@ -134,27 +138,54 @@ impl Tokenizer {
         self.markers.split(text)
     }
 
-    pub(crate) fn encode_pieces<'a>(
+    fn encode_pieces<'a>(&self, pieces: impl IntoIterator<Item = Piece<'a>>) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        pieces.into_iter().try_for_each(|piece| self.encode_piece(piece, &mut tokens))?;
+        Ok(tokens)
+    }
+
+    /// Encodes a prompt that later ones are likely to repeat much of.
+    pub(crate) fn encode_recurring<'a>(
         &self,
         pieces: impl IntoIterator<Item = Piece<'a>>,
     ) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
-        let pieces = pieces.into_iter().flat_map(|piece| match piece {
-            Piece::Text(text) => self.words.split(text),
-            token => vec![token],
-        });
         for piece in pieces {
-            match (piece, &self.model) {
-                (Piece::Token(token), _) => tokens.push(token),
-                (Piece::Text(text), Model::Bpe(bpe)) => {
-                    bpe.encode(&self.vocabulary, text, &mut tokens)?
+            let start = tokens.len();
+            match piece {
+                // SentencePiece may treat the start of the input differently.
+                Piece::Text(text) if start > 0 => {
+                    if !self.memo.recall(text, &mut tokens) {
+                        self.encode_piece(piece, &mut tokens)?;
+                        self.memo.keep(text, &tokens[start..]);
+                    }
                 }
-                (Piece::Text(text), Model::World(world)) => {
-                    world.encode(&self.vocabulary, text, &mut tokens)?
-                }
+                _ => self.encode_piece(piece, &mut tokens)?,
             }
         }
         Ok(tokens)
+    }
+
+    fn encode_piece(&self, piece: Piece, tokens: &mut Vec<u32>) -> Result<()> {
+        let text = match piece {
+            Piece::Text(text) => text,
+            Piece::Token(token) => {
+                tokens.push(token);
+                return Ok(());
+            }
+        };
+        for piece in self.words.split(text) {
+            match (piece, &self.model) {
+                (Piece::Token(token), _) => tokens.push(token),
+                (Piece::Text(text), Model::Bpe(bpe)) => {
+                    bpe.encode(&self.vocabulary, text, tokens)?
+                }
+                (Piece::Text(text), Model::World(world)) => {
+                    world.encode(&self.vocabulary, text, tokens)?
+                }
+            }
+        }
+        Ok(())
     }
 }
 
