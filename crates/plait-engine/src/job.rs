@@ -6,11 +6,16 @@ use plait_plan::{Span, State};
 use plait_text::TextStream;
 
 use crate::{
-    Event, Finish, Prompt, Request, RequestId, Result, Sampler, Setup, Tokenizer, Usage,
+    Event, Finish, Grammar, Logprobs, Prompt, Request, RequestId, Result, Sampler, Setup,
+    Tokenizer, Usage,
     checkpoints::{Marks, Odds},
     draft::{Slot, Speculator},
     error::require,
+    logits,
 };
+
+/// The most alternatives that a token comes with.
+const MOST_LOGPROBS: usize = 20;
 
 /// Takes each request's events.
 pub(crate) type Listener<'a> = &'a mut dyn FnMut(RequestId, Event);
@@ -32,6 +37,10 @@ pub(crate) struct Job {
     /// The most tokens to generate, and what reaching that means.
     limit: (usize, Finish),
     forced: Vec<u32>,
+    grammar: Option<Grammar>,
+    /// How many of the likeliest tokens are wanted, and room for them.
+    logprobs: Option<(usize, Vec<(u32, f32)>)>,
+    wants_logits: bool,
     text: Option<(Arc<Tokenizer>, TextStream)>,
     submitted: Instant,
 }
@@ -63,14 +72,31 @@ impl Job {
         setup: &Setup,
         speculator: &mut Speculator,
     ) -> Result<Self> {
-        let Request { prompt, sampling, max_tokens, tokenizer, stop, forced } = request;
+        let Request {
+            prompt,
+            sampling,
+            max_tokens,
+            tokenizer,
+            stop,
+            forced,
+            grammar,
+            logit_bias,
+            logprobs,
+            wants_logits,
+        } = request;
         let Prompt { mut tokens, mut boundaries } = prompt;
         setup.check_prompt(tokens.len())?;
         setup.check_tokens(&tokens)?;
         setup.check_tokens(&forced)?;
         let can_stop = stop.is_empty() || tokenizer.is_some();
         require(can_stop, "the number of stop texts", stop.len(), "0 without a tokenizer")?;
-        let sampler = Sampler::new(sampling, setup.vocabulary, &tokens)?;
+        let can_end = grammar.is_none() || tokenizer.is_some();
+        require(can_end, "the number of grammars", 1, "0 without a tokenizer")?;
+        let alternatives = logprobs.unwrap_or(0);
+        let expected = format_args!("at most {MOST_LOGPROBS}");
+        require(alternatives <= MOST_LOGPROBS, "the number of logprobs", alternatives, expected)?;
+        logit_bias.iter().try_for_each(|&(token, _)| setup.check_tokens(&[token]))?;
+        let sampler = Sampler::new(sampling, setup.vocabulary, &tokens)?.biased(logit_bias)?;
         let room = setup.context() - tokens.len();
         let limit = match max_tokens {
             Some(most) if most <= room => (most, Finish::MaxTokens),
@@ -93,6 +119,9 @@ impl Job {
             outcome: None,
             limit,
             forced,
+            grammar,
+            logprobs: logprobs.map(|count| (count, Vec::with_capacity(count))),
+            wants_logits,
             text: tokenizer.map(|tokenizer| (tokenizer, TextStream::new(&stop))),
         })
     }
@@ -115,6 +144,15 @@ impl Job {
     /// Whether the next token that it reads gives it a new one.
     pub fn is_decoding(&self) -> bool {
         self.readable() == 1 && self.position() + 1 == self.tokens.len()
+    }
+
+    /// Whether choosing a token, or telling of it, takes more than [`Sampling`](crate::Sampling)'s
+    /// filters and draw, so that a device has to send every logit.
+    pub fn needs_whole_row(&self) -> bool {
+        self.wants_logits
+            || self.logprobs.is_some()
+            || self.grammar.is_some()
+            || self.sampler.adjusts()
     }
 
     /// The most rows that a draft could put to use.
@@ -180,10 +218,16 @@ impl Job {
     fn choose(&mut self, logits: &[f32], setup: &Setup, tell: Listener) -> Result<u32> {
         setup.check_logits(logits, self.tokens.len())?;
         let forced = self.forced.get(self.usage.generated).copied();
-        let token = self.sampler.sample_unless(forced, logits, self.tokens.len());
+        let token =
+            self.sampler.choose(forced, self.grammar.as_mut(), logits, self.tokens.len())?;
         self.tokens.push(token);
         self.usage.generated += 1;
-        tell(self.id, Event::Token { id: token, logits });
+        let logits = if self.needs_whole_row() { logits } else { &[] };
+        let logprobs = self.logprobs.as_mut().map(|(count, top)| {
+            let chosen = logits[token as usize] - logits::likeliest(logits, *count, top);
+            Logprobs { chosen, top }
+        });
+        tell(self.id, Event::Token { id: token, logits, logprobs });
 
         let (mut stopped, is_full) = (false, self.usage.generated == self.limit.0);
         if let Some((tokenizer, stream)) = &mut self.text {

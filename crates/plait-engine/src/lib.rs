@@ -36,11 +36,14 @@ pub use model::Model;
 pub use plait_cpu::Instructions;
 pub use plait_models::Recipe;
 pub use plait_plan::{CacheFormat, Stage, StageTimes};
-pub use plait_text::{ChatOptions, ChatTemplate, Message, Prompt, Tokenizer};
+pub use plait_text::{
+    Chat, ChatOptions, ChatTemplate, Conversation, Delta, End, FunctionCall, Grammar, Message,
+    OutputFormat, ParsedReply, Prompt, ReplyParser, Tokenizer, Tool, ToolCall, ToolChoice, Turn,
+};
 pub use plait_weights::{Checkpoint, Format, hub};
 pub use quality::Quality;
 pub use reply::Reply;
-pub use request::{Event, Finish, Request, RequestId, Usage};
+pub use request::{Event, Finish, Logprobs, Request, RequestId, Usage};
 pub use sampler::{Sampler, Sampling};
 pub use sequence::Sequence;
 pub use setup::{Device, Options, Setup};

@@ -1,5 +1,5 @@
-//! Passes over a row of logits, written so that the compiler turns them into vector code. None
-//! uses the system's maths library, so a seed draws the same tokens on every machine.
+//! Passes over a row of logits, written so that the compiler turns them into vector code. No draw
+//! uses the system's maths library, so a seed gives the same tokens on every machine.
 
 const LANES: usize = 16;
 
@@ -45,6 +45,24 @@ pub(crate) fn best(values: &[f32]) -> usize {
         }
     }
     start + values[start..].iter().position(|&value| value == highest).unwrap_or(0)
+}
+
+/// Fills `top` with the `count` likeliest tokens and their log-probabilities, and gives the number
+/// that turns any logit into one by subtraction. Ties go to the lower token.
+pub(crate) fn likeliest(logits: &[f32], count: usize, top: &mut Vec<(u32, f32)>) -> f32 {
+    top.clear();
+    let mut least = if count == 0 { f32::INFINITY } else { f32::NEG_INFINITY };
+    for (token, &logit) in (0..).zip(logits) {
+        if logit > least {
+            top.truncate(count - 1);
+            top.insert(top.partition_point(|other| other.1 >= logit), (token, logit));
+            least = top.get(count - 1).map_or(least, |last| last.1);
+        }
+    }
+    let peak = peak(logits);
+    let total = peak + sum(logits, |logit| exp(logit - peak)).ln();
+    top.iter_mut().for_each(|(_, logit)| *logit -= total);
+    total
 }
 
 /// `exp(x)` for `x <= 0`, within a few parts in a million down to `exp(-80)`, where it stays.

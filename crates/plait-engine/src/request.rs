@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::{Error, Miss, Prompt, Sampling, Tokenizer};
+use crate::{Error, Grammar, Miss, Prompt, Sampling, Tokenizer};
 
 /// A prompt, and the kind of reply that is wanted.
 #[derive(Clone)]
@@ -21,6 +21,15 @@ pub struct Request {
     /// The reply's first tokens, which take the place of those sampled. Each still takes a step of
     /// its own, as in any reply.
     pub forced: Vec<u32>,
+    /// Which tokens the reply may have, forced ones too. It needs a tokenizer.
+    pub grammar: Option<Grammar>,
+    /// Tokens, and what is added to their logits: from -100, which bans one, to 100.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Asks for each token's [`Logprobs`], with this many of the likeliest, at most 20.
+    pub logprobs: Option<usize>,
+    /// Whether the caller reads the logits of [`Event::Token`]. If not, they may be empty, which
+    /// saves a device from sending them.
+    pub wants_logits: bool,
 }
 
 impl Request {
@@ -33,6 +42,10 @@ impl Request {
             tokenizer: None,
             stop: Vec::new(),
             forced: Vec::new(),
+            grammar: None,
+            logit_bias: Vec::new(),
+            logprobs: None,
+            wants_logits: true,
         }
     }
 }
@@ -55,6 +68,8 @@ pub enum Event<'a> {
         id: u32,
         /// The logits that it was chosen from, before any penalty.
         logits: &'a [f32],
+        /// Given if the request asked for them.
+        logprobs: Option<Logprobs<'a>>,
     },
     /// More of the reply: whole characters, without control tokens or stop texts.
     Text(&'a str),
@@ -62,6 +77,15 @@ pub enum Event<'a> {
     Finished(Finish, Usage),
     /// The reply cannot go on. Other requests do.
     Failed(Error),
+}
+
+/// Natural logarithms of the model's own probabilities, before any bias, penalty or filter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Logprobs<'a> {
+    /// That of the token that was chosen.
+    pub chosen: f32,
+    /// The likeliest tokens with theirs, the likeliest first.
+    pub top: &'a [(u32, f32)],
 }
 
 /// Why a reply ended.

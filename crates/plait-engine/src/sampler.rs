@@ -3,15 +3,21 @@
 //! Each filter comes down to a least weight that a token must have, so tokens that tie at a
 //! filter's edge are all kept. The draw then walks the kept tokens in the order of their ids.
 
+mod penalties;
+
 use plait_text::SamplingDefaults;
 use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
-use crate::{Model, Result, error::require, logits};
+use self::penalties::Penalties;
+use crate::{Grammar, Model, Result, error::require, logits};
 
 /// Logits are weighed or skipped in blocks of this many.
 const BLOCK: usize = 128;
 /// A million tokens this many nats below the best are together drawn once in ten million times.
 const NEGLIGIBLE: f32 = 30.0;
+
+/// The largest bias. Its negative bans a token, however likely.
+const MOST_BIAS: f32 = 100.0;
 
 /// How tokens are chosen: penalties apply first, then the other fields in order.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,6 +93,9 @@ impl Sampling {
 pub struct Sampler {
     sampling: Sampling,
     penalties: Option<Penalties>,
+    bias: Vec<(u32, f32)>,
+    /// The logits after penalties, bias and a grammar's mask.
+    adjusted: Vec<f32>,
     draw: Draw,
 }
 
@@ -97,7 +106,23 @@ impl Sampler {
         let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = sampling;
         let penalises = [repetition_penalty, presence_penalty, frequency_penalty] != [1., 0., 0.];
         let penalties = penalises.then(|| Penalties::new(vocabulary, prompt));
-        Ok(Self { sampling, penalties, draw: Draw::new(vocabulary) })
+        let adjusted = Vec::with_capacity(if penalises { vocabulary } else { 0 });
+        Ok(Self { sampling, penalties, bias: Vec::new(), adjusted, draw: Draw::new(vocabulary) })
+    }
+
+    /// Adds to the logits of some tokens of the vocabulary, after any penalty.
+    pub(crate) fn biased(self, bias: Vec<(u32, f32)>) -> Result<Self> {
+        let expected = format_args!("from -{MOST_BIAS} to {MOST_BIAS}");
+        let check = |&(_, bias): &(u32, f32)| {
+            require(bias.abs() <= MOST_BIAS, "a logit bias", bias, expected)
+        };
+        bias.iter().try_for_each(check)?;
+        Ok(Self { bias, ..self })
+    }
+
+    /// Whether it changes logits before it draws.
+    pub(crate) fn adjusts(&self) -> bool {
+        self.penalties.is_some() || !self.bias.is_empty()
     }
 
     /// Takes on the filters and the seed of `other`, but not its penalties.
@@ -107,28 +132,58 @@ impl Sampler {
 
     /// The token at `position`, from a row of finite logits.
     pub fn sample(&mut self, logits: &[f32], position: usize) -> u32 {
-        self.sample_unless(None, logits, position)
+        let token = self.draw(logits, position);
+        self.count(token)
     }
 
-    /// Does the same work, but goes on as if it had drawn the `forced` token.
-    pub(crate) fn sample_unless(
+    /// Samples within a `grammar`, or does the same work and goes on with the `forced` token.
+    ///
+    /// Most draws fit the grammar, so its mask, which takes far longer than a check, is computed
+    /// only for a second draw.
+    pub(crate) fn choose(
         &mut self,
         forced: Option<u32>,
+        grammar: Option<&mut Grammar>,
         logits: &[f32],
         position: usize,
-    ) -> u32 {
-        let sampling = &self.sampling;
-        let logits = self.penalties.as_mut().map_or(logits, |all| all.apply(logits, sampling));
-        let token = if sampling.temperature < f32::MIN_POSITIVE || sampling.top_k == 1 {
-            logits::best(logits)
-        } else {
-            self.draw.token(logits, sampling, chance(sampling.seed, position))
-        };
-        let token = forced.map_or(std::hint::black_box(token), |forced| forced as usize);
-        if let Some(penalties) = &mut self.penalties {
-            penalties.count(token, 1);
+    ) -> Result<u32> {
+        let mut token = forced.unwrap_or(std::hint::black_box(self.draw(logits, position)));
+        if let Some(grammar) = grammar {
+            if forced.is_none() && !grammar.allows(token)? {
+                self.adjust(logits);
+                grammar.mask(&mut self.adjusted)?;
+                let independent = Sampling { seed: !self.sampling.seed, ..self.sampling };
+                token = self.draw.choose(&self.adjusted, &independent, position);
+            }
+            grammar.accept(token)?;
         }
-        token as u32
+        Ok(self.count(token))
+    }
+
+    fn draw(&mut self, logits: &[f32], position: usize) -> u32 {
+        if !self.adjusts() {
+            return self.draw.choose(logits, &self.sampling, position);
+        }
+        self.adjust(logits);
+        self.draw.choose(&self.adjusted, &self.sampling, position)
+    }
+
+    fn adjust(&mut self, logits: &[f32]) {
+        logits.clone_into(&mut self.adjusted);
+        if let Some(penalties) = &self.penalties {
+            penalties.apply(&mut self.adjusted, &self.sampling);
+        }
+        for &(token, bias) in &self.bias {
+            let logit = &mut self.adjusted[token as usize];
+            *logit = if bias == -MOST_BIAS { f32::MIN } else { *logit + bias };
+        }
+    }
+
+    fn count(&mut self, token: u32) -> u32 {
+        if let Some(penalties) = &mut self.penalties {
+            penalties.count(token as usize, 1);
+        }
+        token
     }
 }
 
@@ -137,49 +192,6 @@ impl Sampler {
 fn chance(seed: u64, position: usize) -> f64 {
     let stream = Xoshiro256PlusPlus::seed_from_u64(seed).next_u64();
     Xoshiro256PlusPlus::seed_from_u64(stream.wrapping_add(position as u64)).random()
-}
-
-#[derive(Debug)]
-struct Penalties {
-    /// Each token of the prompt and the reply, with its count in the reply.
-    seen: Vec<(usize, u32)>,
-    /// Each token's index in `seen`.
-    places: Vec<Option<u32>>,
-    penalised: Vec<f32>,
-}
-
-impl Penalties {
-    fn new(vocabulary: usize, prompt: &[u32]) -> Self {
-        let mut penalties = Self {
-            seen: Vec::with_capacity(vocabulary),
-            places: vec![None; vocabulary],
-            penalised: vec![0.0; vocabulary],
-        };
-        let tokens = prompt.iter().map(|&token| token as usize);
-        tokens.filter(|&token| token < vocabulary).for_each(|token| penalties.count(token, 0));
-        penalties
-    }
-
-    fn count(&mut self, token: usize, times: u32) {
-        let place = *self.places[token].get_or_insert_with(|| {
-            self.seen.push((token, 0));
-            self.seen.len() as u32 - 1
-        });
-        self.seen[place as usize].1 += times;
-    }
-
-    fn apply(&mut self, logits: &[f32], sampling: &Sampling) -> &[f32] {
-        self.penalised.copy_from_slice(logits);
-        let Sampling { repetition_penalty, presence_penalty, frequency_penalty, .. } = *sampling;
-        for &(token, count) in &self.seen {
-            let logit = logits[token];
-            let scaled =
-                if logit > 0.0 { logit / repetition_penalty } else { logit * repetition_penalty };
-            let shift = count.min(1) as f32 * presence_penalty + count as f32 * frequency_penalty;
-            self.penalised[token] = (scaled - shift).clamp(f32::MIN, f32::MAX);
-        }
-        &self.penalised
-    }
 }
 
 /// Room for a random draw.
@@ -203,6 +215,15 @@ impl Draw {
             weights: Vec::with_capacity(vocabulary),
             pool: Vec::with_capacity(vocabulary),
         }
+    }
+
+    fn choose(&mut self, logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
+        let token = if sampling.temperature < f32::MIN_POSITIVE || sampling.top_k == 1 {
+            logits::best(logits)
+        } else {
+            self.token(logits, sampling, chance(sampling.seed, position))
+        };
+        token as u32
     }
 
     fn token(&mut self, logits: &[f32], sampling: &Sampling, chance: f64) -> usize {

@@ -131,7 +131,8 @@ pub fn surplus(
     for node in &mut forest.nodes {
         node.registers = node.registers.filter(is_fresh);
     }
-    let is_note = |file: &Stored| matches!(file.name.kind, Kind::Label | Kind::Digest);
+    let is_note =
+        |file: &Stored| matches!(file.name.kind, Kind::Label | Kind::Digest | Kind::Replays);
     let mut notes: Vec<_> =
         files.iter().copied().filter(|file| is_note(file) && is_fresh(file)).collect();
     notes.sort_by_key(|file| (!file.name.partial, file.age(now)));

@@ -1,8 +1,8 @@
 //! States on disk, so that a restart does not read a prompt again.
 //!
 //! A state is stored as its registers, and as what its logs have gained since the longest prefix
-//! that was already there. The folder is the only index, so processes can share it. No token is
-//! stored: files are named by a hash of their tokens and of all else that decides their content.
+//! that was already there. The folder is the only index, so processes can share it. A state holds
+//! no token: files are named by a hash of their tokens and of all else that decides their content.
 
 mod contents;
 mod file;
@@ -12,6 +12,7 @@ mod key;
 mod load;
 mod name;
 mod queue;
+mod replays;
 mod worker;
 
 use std::{
@@ -34,6 +35,7 @@ use key::Ingredients;
 use name::Id;
 use plait_plan::{Program, State, StateLayout};
 use queue::{Job, Queued};
+pub use replays::ReplayFile;
 use worker::Worker;
 
 use crate::{Error, Model, Result, Setup, Stage};

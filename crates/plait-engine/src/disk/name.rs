@@ -21,13 +21,16 @@ pub enum Kind {
     Label,
     /// The hash of one version of a weight file.
     Digest,
+    /// The tokens of replies, for one vocabulary and template.
+    Replays,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Logs, Self::Registers, Self::Label, Self::Digest];
+    pub const ALL: [Self; 5] =
+        [Self::Logs, Self::Registers, Self::Label, Self::Digest, Self::Replays];
 
     fn word(self) -> &'static str {
-        ["logs", "registers", "label", "digest"][self as usize]
+        ["logs", "registers", "label", "digest", "replays"][self as usize]
     }
 }
 

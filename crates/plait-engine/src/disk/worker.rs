@@ -14,9 +14,9 @@ use bytesize::ByteSize;
 use plait_plan::StateLayout;
 
 use super::{
-    Shared,
+    DiskOptions, Shared,
     file::{self, Writer},
-    folder::Stored,
+    folder::{Folder, Stored},
     forest::{self, Forest, Node},
     key::{self, Ingredients},
     name::{Id, Kind, Name},
@@ -28,6 +28,39 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
 /// A chain keeps entries that have since left a window. Once it is this many times the size of the
 /// logs themselves, a new one starts.
 const MOST_CHAIN_OVERHEAD: u64 = 4;
+
+/// Evicts from `files` until the `new` ones fit, and starts those. Needs the lock.
+fn reserve(
+    folder: &Folder,
+    options: &DiskOptions,
+    mut files: Vec<Stored>,
+    new: &[(Name, usize)],
+) -> io::Result<Vec<Writer>> {
+    let now = SystemTime::now();
+    files.extend(new.iter().map(|&(name, content)| {
+        Stored::new(Name { partial: true, ..name }, file::length(content), now)
+    }));
+    let surplus = forest::surplus(&files, options.max_bytes, options.max_age, now);
+    let limit = ByteSize(options.max_bytes);
+    let too_large = || io::Error::other(format!("there is no room in its limit of {limit}"));
+    surplus.ok_or_else(too_large)?.iter().try_for_each(|name| folder.remove(name))?;
+    new.iter().map(|(name, content)| Writer::create(folder, name, *content)).collect()
+}
+
+/// Makes room for a file that is no part of a state, and writes it.
+pub fn write_whole(
+    folder: &Folder,
+    options: &DiskOptions,
+    name: Name,
+    content: &[u8],
+) -> io::Result<()> {
+    let _lock = folder.lock()?;
+    for mut writer in reserve(folder, options, folder.scan_living()?, &[(name, content.len())])? {
+        writer.write(content)?;
+        writer.publish()?;
+    }
+    Ok(())
+}
 
 pub struct Worker {
     pub shared: Arc<Shared>,
@@ -98,27 +131,12 @@ impl Worker {
         self.report("remove old files", swept.map(drop));
     }
 
-    /// Evicts from `files` until the `new` ones fit, and starts those. Needs the lock.
-    fn reserve(&self, mut files: Vec<Stored>, new: &[(Name, usize)]) -> io::Result<Vec<Writer>> {
-        let (Shared { folder, options, .. }, now) = (&*self.shared, SystemTime::now());
-        files.extend(new.iter().map(|&(name, content)| {
-            Stored::new(Name { partial: true, ..name }, file::length(content), now)
-        }));
-        let surplus = forest::surplus(&files, options.max_bytes, options.max_age, now);
-        let limit = ByteSize(options.max_bytes);
-        let too_large = || io::Error::other(format!("there is no room in its limit of {limit}"));
-        surplus.ok_or_else(too_large)?.iter().try_for_each(|name| folder.remove(name))?;
-        new.iter().map(|(name, content)| Writer::create(folder, name, *content)).collect()
+    fn reserve(&self, files: Vec<Stored>, new: &[(Name, usize)]) -> io::Result<Vec<Writer>> {
+        reserve(&self.shared.folder, &self.shared.options, files, new)
     }
 
     fn write_small(&self, name: Name, content: &[u8]) -> io::Result<()> {
-        let _lock = self.shared.folder.lock()?;
-        let files = self.shared.folder.scan_living()?;
-        for mut writer in self.reserve(files, &[(name, content.len())])? {
-            writer.write(content)?;
-            writer.publish()?;
-        }
-        Ok(())
+        write_whole(&self.shared.folder, &self.shared.options, name, content)
     }
 
     fn save(&self, model: Id, job: &Job) -> io::Result<()> {

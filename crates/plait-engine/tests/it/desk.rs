@@ -64,7 +64,7 @@ impl Desk {
             match event {
                 Event::Started(_) | Event::Text(_) => {}
                 Event::Reading(_) => transcript.heartbeats += 1,
-                Event::Token { id, logits } => {
+                Event::Token { id, logits, .. } => {
                     transcript.tokens.push(id);
                     transcript.logits.extend(bits(logits));
                 }
