@@ -29,10 +29,9 @@ impl SamplingDefaults {
                 &generation[json_key]
             };
             match value.as_f64() {
-                None if !value.is_null() => Err(Error::model(
-                    checkpoint,
-                    format!("the default {json_key} is {value}, not a number"),
-                )),
+                None if !value.is_null() => {
+                    Err(Self::blame(checkpoint, format!("{json_key} is {value}, not a number")))
+                }
                 number => Ok(number.map(|number| number as f32)),
             }
         };
@@ -45,5 +44,11 @@ impl SamplingDefaults {
             min_p: number("min_p", "min_p")?,
             repetition_penalty: number("repetition_penalty", "penalty_repeat")?,
         })
+    }
+
+    /// An error that names where a setting with this `problem` was read.
+    pub fn blame(checkpoint: &Checkpoint, problem: impl std::fmt::Display) -> Error {
+        let place = if is_gguf(checkpoint) { "general.sampling" } else { "generation_config.json" };
+        Error::model(checkpoint, format!("in {place}, {problem}"))
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, Value};
-use minijinja::{AutoEscape, Environment};
+use minijinja::{AutoEscape, Environment, State};
 
 use super::python;
 use crate::{Error, Result};
@@ -23,8 +23,7 @@ impl Jinja {
             .set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_debug(false);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.set_unknown_method_callback(python::call_method);
         environment.set_formatter(|output, state, value| {
             Ok(write!(output, "{}", python::to_string(state, value)?)?)
         });
@@ -35,8 +34,8 @@ impl Jinja {
         environment.add_filter("from_json", |text: &str| {
             serde_json::from_str::<Value>(text).map_err(|error| python::error(error.to_string()))
         });
-        environment.add_function("raise_exception", |message: String| {
-            Err::<Value, _>(python::error(message))
+        environment.add_function("raise_exception", |state: &State, message: &Value| {
+            Err::<Value, _>(python::error(python::to_string(state, message)?.to_string()))
         });
         environment.add_function("strftime_now", |format: &str| {
             jiff::fmt::strtime::format(format, &jiff::Zoned::now())

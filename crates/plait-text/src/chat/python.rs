@@ -39,6 +39,33 @@ pub fn to_string(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(String::from_utf8_lossy(&output.bytes).into())
 }
 
+/// Python's methods, two of which would write any amount of text before they paid for it.
+pub fn call_method(
+    state: &mut State,
+    value: &Value,
+    method: &str,
+    arguments: &[Value],
+) -> Result<Value, Error> {
+    match (value.as_str(), method, arguments) {
+        (Some(_), "join", [items]) => {
+            return state.apply_filter("join", &[items.clone(), value.clone()]);
+        }
+        (Some(pattern), "format", _) => {
+            let widths =
+                pattern.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
+            let mut longest: usize = widths.max().unwrap_or(0);
+            for argument in arguments {
+                longest = longest.max(to_string(state, argument)?.as_str().map_or(0, str::len));
+            }
+            if longest.saturating_mul(pattern.matches('{').count()) > room(state) {
+                return Err(ErrorKind::OutOfFuel.into());
+            }
+        }
+        _ => {}
+    }
+    minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
+}
+
 /// A finite float in Python's notation, which turns scientific outside 1e-4 to 1e16.
 fn float(value: &Value) -> Option<String> {
     if !value.is_number() || value.is_integer() {

@@ -115,6 +115,10 @@ impl Compiler {
         choice: &ToolChoice,
         format: &OutputFormat,
     ) -> Result<Grammar> {
+        if matches!(format, OutputFormat::JsonSchema(schema) if !schema.is_object() && *schema != true)
+        {
+            return Err(Error::Grammar("it is not a JSON object".into()));
+        }
         let attempt = |rigour| {
             let (source, mut unenforced) = Lark::reply(rules, can_think, choice, format, rigour);
             let parser =

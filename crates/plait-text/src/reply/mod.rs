@@ -146,8 +146,9 @@ impl ReplyParser {
     /// Ends the reply, and gives what was held back and the whole.
     pub fn finish(mut self) -> (Vec<Delta>, ParsedReply) {
         self.advance(true);
+        let is_in_answer = matches!(self.state, State::Content | State::Gap);
+        let mut is_replayable = is_in_answer && self.end != Some(End::Cut);
         let mut end = self.end.take().unwrap_or(End::Cut);
-        let mut is_replayable = matches!(self.state, State::Content | State::Gap);
         match mem::replace(&mut self.state, State::Name) {
             State::Name if self.rules.single_call => {}
             State::AfterArguments(call) if end == End::Stop => self.output.complete(call),

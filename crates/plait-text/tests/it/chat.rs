@@ -72,6 +72,37 @@ fn failing_and_endless_templates_are_errors() {
 }
 
 #[test]
+fn a_template_cannot_grow_a_value_without_bound() {
+    let grow = |start: &str, step: &str, end: &str| {
+        format!(
+            "{{% set n = namespace(x={start}) %}}{{% for i in range(60) %}}\
+             {{% set n.x = {step} %}}{{% endfor %}}{end}"
+        )
+    };
+    let messages = [Message::user("word ".repeat(40_000))];
+    for source in [
+        grow("messages[0].content", "n.x ~ n.x", ""),
+        grow("messages[0].content", "n.x.replace(' ', n.x)", ""),
+        grow("messages[0].content", "n.x.join(n.x)", ""),
+        grow("''", "'{:9999999999}'.format(n.x)", ""),
+        grow("messages", "[n.x, n.x]", "{{ n.x }}"),
+        grow("messages", "[n.x, n.x]", "{{ n.x | tojson }}"),
+        grow("messages[0].content", "''.join([n.x] * 99999)", ""),
+        grow("messages", "[n.x, n.x]", "{{ '{}'.format(n.x) }}"),
+        grow("messages", "[n.x, n.x]", "{{ raise_exception(n.x) }}"),
+    ] {
+        let error =
+            with_template(&source).1.render(&messages, &ChatOptions::default()).unwrap_err();
+        assert!(
+            ["fuel", "more than", "whole buffer"]
+                .iter()
+                .any(|cause| error.to_string().contains(cause)),
+            "{source}: {error}"
+        );
+    }
+}
+
+#[test]
 fn rwkv_has_its_own_format() {
     let (tokenizer, template) =
         Folder::new("rwkv", &[("chat_template.jinja", "rwkv-world")]).load().unwrap();

@@ -2,6 +2,7 @@
 
 mod boundaries;
 mod chat;
+mod dialects;
 mod loading;
 mod recorded;
 mod stream;
