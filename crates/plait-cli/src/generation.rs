@@ -91,16 +91,14 @@ struct SamplingArguments {
 
 impl SamplingArguments {
     fn resolve(&self, model: &Model) -> Result<Sampling> {
-        let recommended = Sampling::recommended(model)?;
+        let &Self { temperature, top_k, top_p, min_p, repetition_penalty, .. } = self;
+        let chosen =
+            plait_engine::SamplingDefaults { temperature, top_k, top_p, min_p, repetition_penalty };
         let sampling = Sampling {
-            temperature: self.temperature.unwrap_or(recommended.temperature),
-            top_k: self.top_k.unwrap_or(recommended.top_k),
-            top_p: self.top_p.unwrap_or(recommended.top_p),
-            min_p: self.min_p.unwrap_or(recommended.min_p),
-            repetition_penalty: self.repetition_penalty.unwrap_or(recommended.repetition_penalty),
             presence_penalty: self.presence_penalty,
             frequency_penalty: self.frequency_penalty,
             seed: 0,
+            ..Sampling::recommended_except(model, chosen)?
         };
         sampling.check()?;
         Ok(sampling)

@@ -38,7 +38,8 @@ pub use plait_models::Recipe;
 pub use plait_plan::{CacheFormat, Stage, StageTimes};
 pub use plait_text::{
     Chat, ChatOptions, ChatTemplate, Conversation, Delta, End, FunctionCall, Grammar, Message,
-    OutputFormat, ParsedReply, Prompt, ReplyParser, Tokenizer, Tool, ToolCall, ToolChoice, Turn,
+    OutputFormat, ParsedReply, Prompt, ReplyParser, SamplingDefaults, Tokenizer, Tool, ToolCall,
+    ToolChoice, Turn,
 };
 pub use plait_weights::{Checkpoint, Format, hub};
 pub use quality::Quality;

@@ -56,18 +56,33 @@ impl Sampling {
     /// What the model's files recommend, or if they are silent, a temperature of 0.7 and a min-p
     /// of 0.05.
     pub fn recommended(model: &Model) -> Result<Self> {
+        Self::recommended_except(model, SamplingDefaults::default())
+    }
+
+    /// As [`Self::recommended`], but what the caller has `chosen` takes the place of the model's
+    /// own settings, even of those that make no sense.
+    pub fn recommended_except(model: &Model, chosen: SamplingDefaults) -> Result<Self> {
         let named = SamplingDefaults::load(model.checkpoint())?;
-        if named == SamplingDefaults::default() {
-            return Ok(Self { temperature: 0.7, min_p: 0.05, ..Self::GREEDY });
+        let base = if named == SamplingDefaults::default() {
+            Self { temperature: 0.7, min_p: 0.05, ..Self::GREEDY }
+        } else {
+            Self { temperature: 1.0, ..Self::GREEDY }
+        };
+        base.with(chosen).check()?;
+        let sampling = base.with(named).with(chosen);
+        let blame = |error| SamplingDefaults::blame(model.checkpoint(), error).into();
+        sampling.check().map(|()| sampling).map_err(blame)
+    }
+
+    fn with(self, settings: SamplingDefaults) -> Self {
+        Self {
+            temperature: settings.temperature.unwrap_or(self.temperature),
+            top_k: settings.top_k.unwrap_or(self.top_k),
+            top_p: settings.top_p.unwrap_or(self.top_p),
+            min_p: settings.min_p.unwrap_or(self.min_p),
+            repetition_penalty: settings.repetition_penalty.unwrap_or(self.repetition_penalty),
+            ..self
         }
-        Ok(Self {
-            temperature: named.temperature.unwrap_or(1.0),
-            top_k: named.top_k.unwrap_or(0),
-            top_p: named.top_p.unwrap_or(1.0),
-            min_p: named.min_p.unwrap_or(0.0),
-            repetition_penalty: named.repetition_penalty.unwrap_or(1.0),
-            ..Self::GREEDY
-        })
     }
 
     /// Refuses values that make no sense.
