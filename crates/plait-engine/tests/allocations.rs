@@ -46,6 +46,7 @@ fn main() {
 fn decode(model: &Model, options: &Options, sampling: Sampling) -> usize {
     const STEPS: usize = 8;
     let mut engine = Engine::new(Setup::new(model, options).unwrap()).unwrap();
+    engine.speculate(plait_engine::Speculation::Untimed, None).unwrap();
     let tokenizer = Some(Arc::new(model.tokenizer().unwrap()));
     let mut drafted = 0;
     // A random model may well stop early, so try prompts until a pair goes the whole way.

@@ -33,6 +33,8 @@ pub enum Speculation {
     /// Whenever, and as far as, the measured costs and acceptance promise a gain.
     #[default]
     Auto,
+    /// As `Auto`, but by assumed costs, so that the counts of drafts are the same in every run.
+    Untimed,
     /// Never.
     Off,
 }
@@ -94,7 +96,7 @@ impl Speculator {
     /// Drafters for the model of `setup`. A `draft` model must have the same vocabulary, and takes
     /// the place of the model's own head.
     pub fn new(mode: Speculation, draft: Option<Setup>, setup: &Setup) -> Result<Self> {
-        let network = if mode == Speculation::Auto { Network::new(draft, setup)? } else { None };
+        let network = if mode != Speculation::Off { Network::new(draft, setup)? } else { None };
         Ok(Self {
             mode,
             context: setup.context(),
@@ -108,7 +110,7 @@ impl Speculator {
 
     /// Starts on a request.
     pub fn begin(&mut self, prompt: &[u32]) -> Slot {
-        let text = (self.mode == Speculation::Auto).then(|| Text::new(prompt, self.context));
+        let text = (self.mode != Speculation::Off).then(|| Text::new(prompt, self.context));
         Slot { tree: Tree::new(), prompt: prompt.len(), text, state: None, is_chain: false }
     }
 
@@ -164,7 +166,9 @@ impl Speculator {
 
     /// Learns how long a step took that read no prompt.
     pub fn timed(&mut self, rows: usize, elapsed: Duration) {
-        self.costs.record(rows, elapsed);
+        if self.mode == Speculation::Auto {
+            self.costs.record(rows, elapsed);
+        }
     }
 
     /// Finishes a request, whose reply later ones may repeat.

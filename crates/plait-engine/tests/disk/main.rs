@@ -5,6 +5,7 @@ mod keys;
 mod limits;
 #[cfg(unix)]
 mod processes;
+mod replays;
 mod round_trips;
 #[cfg(unix)]
 mod strangers;

@@ -88,7 +88,7 @@ fn drafts_that_are_right_wrong_or_absent_change_no_token() {
         assert!(again == reply && second.accepted > 20, "{second:?}");
 
         // Now what it has seen goes another way halfway through.
-        desk.engine.speculate(Speculation::Auto, None).unwrap();
+        desk.engine.speculate(Speculation::Untimed, None).unwrap();
         let forced = [&reply[..30], &noise(30, 1)].concat();
         desk.engine.reply(Request { forced, ..fresh.clone() }).unwrap().rest().unwrap();
         let (again, third) = desk.answer(fresh.clone());

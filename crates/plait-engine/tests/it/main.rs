@@ -1,6 +1,7 @@
 //! The library, on the small models under `fixtures/`.
 
 mod batching;
+mod constraints;
 mod desk;
 mod fitting;
 mod histories;
@@ -11,7 +12,7 @@ mod trees;
 
 use std::path::{Path, PathBuf};
 
-use plait_engine::{Engine, Model, Options, Setup};
+use plait_engine::{Engine, Model, Options, Setup, Speculation};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 fn fixtures() -> PathBuf {
@@ -31,7 +32,9 @@ fn every_model() -> Vec<Model> {
 }
 
 fn engine(model: &Model, options: &Options) -> Engine {
-    Engine::new(Setup::new(model, options).unwrap()).unwrap()
+    let mut engine = Engine::new(Setup::new(model, options).unwrap()).unwrap();
+    engine.speculate(Speculation::Untimed, None).unwrap();
+    engine
 }
 
 /// Ordinary tokens in no simple order.
