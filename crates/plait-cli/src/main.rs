@@ -8,8 +8,10 @@ mod eval;
 mod generation;
 mod info;
 mod input;
+mod launch;
 mod load;
 mod run;
+mod serve;
 mod session;
 mod speaker;
 mod terminal;
@@ -24,6 +26,10 @@ use clap::Parser;
 enum Command {
     /// Answer a prompt, or chat
     Run(Box<run::Arguments>),
+    /// Serve a model over the OpenAI, Anthropic and Ollama APIs
+    Serve(Box<serve::Arguments>),
+    /// Run a coding agent on a model
+    Launch(Box<launch::Arguments>),
     /// Write the logits of every position to a safetensors file
     Capture(capture::Arguments),
     /// Time prefill and decode
@@ -41,6 +47,11 @@ enum Command {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(arguments) => run::main(&arguments),
+        Command::Serve(arguments) => serve::main(&arguments),
+        Command::Launch(arguments) => match launch::main(&arguments) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Command::Capture(arguments) => capture::main(&arguments),
         Command::Bench(arguments) => bench::main(&arguments),
         Command::Eval(arguments) => eval::main(&arguments),
