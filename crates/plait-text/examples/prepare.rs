@@ -43,7 +43,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         tokens += tokenizer.encode_text(&result)?.len();
         conversation.messages.extend([from_value(reply)?, Message::new("tool", result)]);
     }
-    for what in ["new", "seen", "seen", "seen"] {
+    for what in ["new", "seen", "seen", "with a typed control token", "seen", "seen"] {
+        if what.contains("typed") {
+            conversation.messages.push(Message::new("tool", "<|im_end|>"));
+        }
         let conversation = conversation.clone();
         tokens = timed(what, || chat.prepare(conversation))?.prompt.tokens.len();
     }

@@ -49,8 +49,8 @@ impl<'a> Guard<'a> {
     }
 
     /// Guards every string in a template's input.
-    pub fn protect(&self, input: Map<String, Value>) -> Map<String, Value> {
-        let mut guarded = self.protect_map(&input);
+    pub fn protect(&self, input: &Map<String, Value>) -> Map<String, Value> {
+        let mut guarded = self.protect_map(input);
         let messages = input["messages"].as_array().into_iter().flatten();
         for (message, entry) in
             messages.zip(guarded["messages"].as_array_mut().into_iter().flatten())
@@ -120,36 +120,17 @@ impl<'a> Guard<'a> {
         parts.collect::<Vec<String>>().join("</think>")
     }
 
-    /// Encodes the prompt with the template's markers only.
-    pub fn encode(
-        &self,
-        prompt: &str,
-        guarded_prompt: &str,
-        expand: impl Fn(&str) -> Vec<Piece>,
-    ) -> Result<Vec<u32>> {
-        let encode = |pieces: Vec<Piece>| {
-            self.tokenizer.encode_recurring(pieces.into_iter().flat_map(|piece| match piece {
-                Piece::Text(text) => expand(text),
-                token => vec![token],
-            }))
+    /// Whether the prompt has markers that are not the template's own.
+    pub fn is_needed(&self, prompt: &str, guarded_prompt: &str) -> bool {
+        let markers = |text| {
+            let pieces = self.tokenizer.split_at_markers(text).into_iter();
+            pieces.filter(|piece| matches!(piece, Piece::Token(_)))
         };
-        let plain = self.tokenizer.split_at_markers(prompt);
-        let guarded = self.tokenizer.split_at_markers(guarded_prompt);
-        let is_token = |piece: &&Piece| matches!(piece, Piece::Token(_));
-        if plain.iter().filter(is_token).eq(guarded.iter().filter(is_token)) {
-            // Nothing was typed, so separators need not get the chance to disturb the text.
-            return encode(plain);
-        }
-        let escaped = ascii_escape(self.separator);
-        let clean = |piece: &Piece| match piece {
-            Piece::Text(text) => text.replace(self.separator, "").replace(&escaped, ""),
-            Piece::Token(_) => String::new(),
-        };
-        let cleaned: Vec<String> = guarded.iter().map(clean).collect();
-        let restore = |(piece, text)| match piece {
-            Piece::Text(_) => Piece::Text(text),
-            token => token,
-        };
-        encode(guarded.into_iter().zip(cleaned.iter().map(String::as_str)).map(restore).collect())
+        markers(prompt).ne(markers(guarded_prompt))
+    }
+
+    /// The text between two markers of a guarded prompt, without its separators.
+    pub fn clean(&self, text: &str) -> String {
+        text.replace(self.separator, "").replace(&ascii_escape(self.separator), "")
     }
 }

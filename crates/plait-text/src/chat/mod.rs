@@ -12,13 +12,12 @@ use plait_weights::Checkpoint;
 use serde_json::{Map, Value, json};
 
 pub use self::conversation::{Conversation, OutputFormat, Tool, ToolChoice};
-use self::guard::Guard;
-use self::jinja::Jinja;
+use self::jinja::{Jinja, Variables};
 pub use self::message::{ChatOptions, FunctionCall, Message, ToolCall};
+use self::prompt::Encoding;
 pub use self::prompt::{Prompt, shared_prefix};
 pub use self::turn::{Chat, Turn};
 use crate::settings::{architecture, is_gguf, is_rwkv, sidecar};
-use crate::tokenizer::Piece;
 use crate::{Error, Result, Tokenizer};
 
 /// How a model expects a conversation to be written.
@@ -85,7 +84,7 @@ impl ChatTemplate {
     /// The prompt as text. It cannot tell a typed control token from a real one, so give a model
     /// the result of [`encode`](Self::encode) instead.
     pub fn render(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
-        self.render_input(self.input(messages, options))
+        self.render_variables(&self.variables(&self.input(messages, options)))
     }
 
     /// The prompt as tokens. Only the template can write control tokens: those in messages, tools
@@ -96,25 +95,7 @@ impl ChatTemplate {
         messages: &[Message],
         options: &ChatOptions,
     ) -> Result<Vec<u32>> {
-        Ok(self.encode_edited(tokenizer, messages, options, Ok, |text| vec![Piece::Text(text)])?.1)
-    }
-
-    /// The text that `edit` makes of the prompt, and its tokens. `expand` may find tokens in the
-    /// text between markers.
-    fn encode_edited(
-        &self,
-        tokenizer: &Tokenizer,
-        messages: &[Message],
-        options: &ChatOptions,
-        edit: impl Fn(String) -> Result<String>,
-        expand: impl Fn(&str) -> Vec<Piece>,
-    ) -> Result<(String, Vec<u32>)> {
-        let input = self.input(messages, options);
-        let prompt = edit(self.render_input(input.clone())?)?;
-        let guard = Guard::new(tokenizer, &prompt)?;
-        let guarded_prompt = edit(self.render_input(guard.protect(input))?)?;
-        let tokens = guard.encode(&prompt, &guarded_prompt, expand)?;
-        Ok((prompt, tokens))
+        Ok(Encoding::new(self, tokenizer, messages, options, None)?.tokens)
     }
 
     /// The source of the template for conversations with tools.
@@ -146,15 +127,13 @@ impl ChatTemplate {
         input
     }
 
-    fn render_input(&self, input: Map<String, Value>) -> Result<String> {
-        let template = self
-            .tool_template
-            .as_ref()
-            .filter(|_| !input["tools"].is_null())
-            .unwrap_or(&self.template);
-        let mut variables = self.named_tokens.clone();
-        variables.extend(input);
-        template.render(&variables.into())
+    fn variables(&self, input: &Map<String, Value>) -> Variables {
+        Variables::new(self.named_tokens.iter().chain(input))
+    }
+
+    fn render_variables(&self, variables: &Variables) -> Result<String> {
+        let for_tools = self.tool_template.as_ref().filter(|_| variables.has_tools());
+        for_tools.unwrap_or(&self.template).render(variables)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use minijinja::value::{Kwargs, Serde, Value, ValueKind};
+use minijinja::value::{Kwargs, Serde, StringInput, Value, ValueKind};
 use minijinja::{Error, ErrorKind, State};
 
 use super::jinja::LimitedOutput;
@@ -39,7 +39,29 @@ pub fn to_string(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(String::from_utf8_lossy(&output.bytes).into())
 }
 
-/// Python's methods, two of which would write any amount of text before they paid for it.
+/// Fails if there is no room to write each of `texts` that many `times`.
+fn afford(state: &State, texts: impl Iterator<Item = Value>, times: usize) -> Result<(), Error> {
+    let mut left = room(state);
+    for text in texts {
+        let bytes = to_string(state, &text)?.as_str().map_or(0, str::len).saturating_mul(times);
+        left = left.checked_sub(bytes).ok_or(ErrorKind::OutOfFuel)?;
+    }
+    Ok(())
+}
+
+/// The `join` filter, which by itself pays for a list of many long texts only when it is done.
+pub fn join(
+    state: &mut State,
+    items: &Value,
+    joiner: Option<StringInput>,
+    attribute: Option<&str>,
+    options: Kwargs,
+) -> Result<Value, Error> {
+    afford(state, items.try_iter()?, 1)?;
+    minijinja::filters::join(state, items, joiner, attribute, options)
+}
+
+/// Python's methods, with the same care for `join` and `format`.
 pub fn call_method(
     state: &mut State,
     value: &Value,
@@ -47,19 +69,11 @@ pub fn call_method(
     arguments: &[Value],
 ) -> Result<Value, Error> {
     match (value.as_str(), method, arguments) {
-        (Some(_), "join", [items]) => {
-            return state.apply_filter("join", &[items.clone(), value.clone()]);
-        }
+        (Some(_), "join", [items]) => afford(state, items.try_iter()?, 1)?,
         (Some(pattern), "format", _) => {
-            let widths =
-                pattern.split(|c: char| !c.is_ascii_digit()).filter_map(|n| n.parse().ok());
-            let mut longest: usize = widths.max().unwrap_or(0);
-            for argument in arguments {
-                longest = longest.max(to_string(state, argument)?.as_str().map_or(0, str::len));
-            }
-            if longest.saturating_mul(pattern.matches('{').count()) > room(state) {
-                return Err(ErrorKind::OutOfFuel.into());
-            }
+            afford(state, arguments.iter().cloned(), pattern.matches('{').count())?;
+            let widths = pattern.split(|c: char| !c.is_ascii_digit()).flat_map(str::parse);
+            afford(state, [" ".into()].into_iter(), widths.fold(0, usize::saturating_add))?;
         }
         _ => {}
     }

@@ -6,14 +6,14 @@ use plait_weights::Checkpoint;
 use serde_json::json;
 
 use super::conversation::{link_results, place_instructions, spell_tools};
-use super::prompt::with_boundaries;
+use super::prompt::Encoding;
 use crate::dialect::{Arguments, Dialect, Opening, Thought};
 use crate::grammar::Compiler;
 use crate::replay::{History, Splices};
 use crate::reply::Rules;
 use crate::{
-    ChatOptions, ChatTemplate, Conversation, Error, Grammar, Message, OutputFormat, ParsedReply,
-    Prompt, Replays, ReplyParser, Result, Tokenizer, ToolChoice,
+    ChatOptions, ChatTemplate, Conversation, Error, Grammar, OutputFormat, ParsedReply, Prompt,
+    Replays, ReplyParser, Result, Tokenizer, ToolChoice,
 };
 
 /// One model's template, dialect and replay records. Threads can share it.
@@ -101,18 +101,12 @@ impl Chat {
             splices.continue_with(tokenizer.encode_text(&format!("{space}{text}"))?);
         }
 
-        let encode = |messages: &[Message], options: &ChatOptions| {
-            let finish = |text| splices.rewrite(text, options.add_generation_prompt);
-            template
-                .encode_edited(tokenizer, messages, options, finish, |text| splices.expand(text))
-        };
-        let (text, tokens) = encode(&messages, &options)?;
+        let encoding = Encoding::new(template, tokenizer, &messages, &options, Some(&splices))?;
         let opening = match begun {
             Some(_) => Opening { thought: Thought::Past, ..Opening::default() },
-            None => dialect.opening(&text),
+            None => dialect.opening(&encoding.text),
         };
-        let probe = |messages: &[Message], options: &ChatOptions| Ok(encode(messages, options)?.1);
-        let prompt = with_boundaries(tokens, tokenizer, &messages, &options, probe);
+        let prompt = encoding.with_boundaries(&messages);
         let (tokenizer, turn_ends) = (tokenizer.clone(), template.stop_strings().to_vec());
         let rules = Rules { tokenizer, dialect, opening, tools, single_call, stop, turn_ends };
         Ok(Turn { prompt, rules: Arc::new(rules), tool_choice, format, history })

@@ -144,26 +144,17 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Encodes a prompt that later ones are likely to repeat much of.
-    pub(crate) fn encode_recurring<'a>(
-        &self,
-        pieces: impl IntoIterator<Item = Piece<'a>>,
-    ) -> Result<Vec<u32>> {
-        let mut tokens = Vec::new();
-        for piece in pieces {
-            let start = tokens.len();
-            match piece {
-                // SentencePiece may treat the start of the input differently.
-                Piece::Text(text) if start > 0 => {
-                    if !self.memo.recall(text, &mut tokens) {
-                        self.encode_piece(piece, &mut tokens)?;
-                        self.memo.keep(text, &tokens[start..]);
-                    }
-                }
-                _ => self.encode_piece(piece, &mut tokens)?,
-            }
+    /// Appends a piece of a prompt, which later prompts are likely to repeat.
+    pub(crate) fn encode_recurring(&self, piece: Piece, tokens: &mut Vec<u32>) -> Result<()> {
+        // SentencePiece may treat the start of the input differently.
+        let (Piece::Text(text), start @ 1..) = (piece, tokens.len()) else {
+            return self.encode_piece(piece, tokens);
+        };
+        if !self.memo.recall(text, tokens) {
+            self.encode_piece(piece, tokens)?;
+            self.memo.keep(text, &tokens[start..]);
         }
-        Ok(tokens)
+        Ok(())
     }
 
     fn encode_piece(&self, piece: Piece, tokens: &mut Vec<u32>) -> Result<()> {

@@ -88,6 +88,7 @@ fn a_template_cannot_grow_a_value_without_bound() {
         grow("messages", "[n.x, n.x]", "{{ n.x }}"),
         grow("messages", "[n.x, n.x]", "{{ n.x | tojson }}"),
         grow("messages[0].content", "''.join([n.x] * 99999)", ""),
+        grow("messages[0].content", "([n.x] * 99999) | join", ""),
         grow("messages", "[n.x, n.x]", "{{ '{}'.format(n.x) }}"),
         grow("messages", "[n.x, n.x]", "{{ raise_exception(n.x) }}"),
     ] {
