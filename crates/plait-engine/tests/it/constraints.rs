@@ -118,6 +118,19 @@ fn logprobs_are_the_models_own() {
 }
 
 #[test]
+fn logits_that_nobody_wants_are_left_out() {
+    let mut engine = engine(&model("llama"), &Options::default());
+    engine.submit(Request { wants_logits: false, ..request(&tokens(9, 0), 3) }).unwrap();
+    let mut lengths = Vec::new();
+    while engine.step(|_, event| {
+        if let Event::Token { logits, .. } = event {
+            lengths.push(logits.len());
+        }
+    }) {}
+    assert_eq!(lengths, [0; 3]);
+}
+
+#[test]
 fn a_bad_recommendation_names_its_file_unless_it_is_overridden() {
     let folder = tempfile::tempdir().unwrap();
     for file in fixtures().join("llama").read_dir().unwrap().map(Result::unwrap) {

@@ -10,6 +10,7 @@ on_every_model!(
     a_forced_call_is_in_the_models_own_syntax,
     json_output_comes_after_any_reasoning,
     limits_that_cannot_be_enforced_fail_nothing,
+    the_highest_enforced_length_can_be_reached,
 );
 
 fn constrained(model: &Model, conversation: &Conversation) -> (Turn, Grammar) {
@@ -118,6 +119,22 @@ fn limits_that_cannot_be_enforced_fail_nothing(model: &Model) {
     let long = OutputFormat::JsonSchema(json!({"type": "string", "maxLength": 100_000}));
     let (_, grammar) = constrained(model, &Conversation { format: long, ..question(false) });
     assert_eq!(grammar.unenforced(), ["maxLength"]);
+}
+
+fn the_highest_enforced_length_can_be_reached(model: &Model) {
+    let schema = json!({"properties": {"text": {"type": "string", "maxLength": 4096}}});
+    let (turn, mut grammar) = constrained(model, &forcing(schema));
+    let reply = answer("", "", &[call("f", json!({"text": "the end ".repeat(512)}))]);
+    let tokens = model.tokens(&model.write(&model.text(&turn), &reply));
+    for (index, token) in tokens.into_iter().enumerate() {
+        if index % 256 == 0 {
+            let mut logits = vec![0.0; token as usize + 1];
+            grammar.mask(&mut logits).unwrap();
+            assert_eq!(logits[token as usize], 0.0);
+        }
+        grammar.accept(token).unwrap();
+    }
+    assert!(grammar.unenforced().is_empty(), "{:?}", grammar.unenforced());
 }
 
 #[test]

@@ -9,6 +9,7 @@ on_every_model!(
     every_parameter_reaches_the_prompt,
     typed_control_tokens_stay_text,
     a_begun_answer_is_continued,
+    a_thousand_short_messages_are_within_the_templates_limits,
 );
 
 fn instructions_stay_where_they_were_sent(model: &Model) {
@@ -83,6 +84,19 @@ fn a_begun_answer_is_continued(model: &Model) {
         );
         assert_eq!(model.read(&turn, "\n noon.").message, answer("", "\n noon.", &[]));
     }
+}
+
+fn a_thousand_short_messages_are_within_the_templates_limits(model: &Model) {
+    let mut conversation = question(true);
+    for step in 0..334 {
+        let calls = answer("", "", &[call("wait", json!({}))]);
+        conversation.messages.extend([
+            calls,
+            Message::new("tool", "."),
+            Message::user(format!("#{step}")),
+        ]);
+    }
+    assert!(model.text(&model.turn(&conversation)).contains("#333"));
 }
 
 #[test]
