@@ -9,6 +9,8 @@ mod info;
 mod refusals;
 mod run;
 mod scripted;
+#[cfg(unix)]
+mod serve;
 mod storage;
 
 use std::{
