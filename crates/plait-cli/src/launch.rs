@@ -61,10 +61,10 @@ pub fn main(arguments: &Arguments) -> Result<ExitCode> {
         note(format_args!("note: {name}'s own instructions may not fit in {context} tokens"));
     }
     let endpoint = Endpoint { address: server.address(), api_key, context };
-    let mut launch = arguments.agent.launch(&program, &endpoint)?;
-    launch.command.args(&arguments.agent_arguments);
-    let status = server.run(served, engine, attend(launch))?;
-    let status = status.with_context(|| format!("cannot run {}", program.display()))?;
+    let cannot_run = || format!("cannot run {}", program.display());
+    let launch = arguments.agent.launch(&program, &arguments.agent_arguments, &endpoint);
+    let status = server.run(served, engine, attend(launch.with_context(cannot_run)?))?;
+    let status = status.with_context(cannot_run)?;
     Ok(status.code().map_or(ExitCode::FAILURE, |code| ExitCode::from(code as u8)))
 }
 

@@ -44,9 +44,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     eprintln!("listening on http://{}", endpoint.address);
 
     let launch = agent.first().map(|name| {
-        let mut launch = name.parse::<Agent>()?.launch(Path::new(name), &endpoint)?;
-        launch.command.args(&agent[1..]);
-        Ok::<_, Box<dyn Error>>(launch)
+        let arguments: Vec<_> = agent[1..].iter().map(Into::into).collect();
+        Ok::<_, Box<dyn Error>>(name.parse::<Agent>()?.launch(
+            Path::new(name),
+            &arguments,
+            &endpoint,
+        )?)
     });
     let mut launch = launch.transpose()?;
     let client = move || match &mut launch {

@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    ffi::OsString,
     io::{self, Write},
     net::SocketAddr,
     path::Path,
@@ -43,7 +44,7 @@ pub struct Endpoint {
 
 /// An agent's command. Keep this until the agent has ended, since it owns a file of settings.
 pub struct Launch {
-    /// The agent's own arguments can be added.
+    /// It has not been started.
     pub command: Command,
     _settings: Option<TempPath>,
 }
@@ -76,8 +77,25 @@ impl Agent {
         }
     }
 
+    /// Some versions hand their work to a background service, which would not know our settings, or
+    /// would keep them afterwards. This gives the flag against that, if `program` has it.
+    fn standalone_flag(self, program: &Path) -> io::Result<Option<&'static str>> {
+        let flag = match self {
+            Self::Claude => return Ok(None),
+            Self::Codex => "--no-daemon",
+            Self::OpenCode => "--standalone",
+        };
+        let help = Command::new(program).arg("--help").output()?.stdout;
+        Ok(String::from_utf8_lossy(&help).contains(flag).then_some(flag))
+    }
+
     /// The command that runs its `program` against `endpoint`, with its telemetry and updates off.
-    pub fn launch(self, program: &Path, endpoint: &Endpoint) -> io::Result<Launch> {
+    pub fn launch(
+        self,
+        program: &Path,
+        arguments: &[OsString],
+        endpoint: &Endpoint,
+    ) -> io::Result<Launch> {
         let mut command = Command::new(program);
         // A proxy could not reach this machine's loopback, and should not see the prompts.
         for name in ["NO_PROXY", "no_proxy"] {
@@ -91,6 +109,12 @@ impl Agent {
             Self::Codex => endpoint.set_up_codex(&mut command),
             Self::OpenCode => endpoint.set_up_opencode(&mut command),
         }
+        // OpenCode takes its flag after a subcommand, and Codex before one.
+        let subcommand = arguments
+            .first()
+            .is_some_and(|first| self == Self::OpenCode && (first == "run" || first == "mini"));
+        let (before, after) = arguments.split_at(subcommand.into());
+        command.args(before).args(self.standalone_flag(program)?).args(after);
         Ok(Launch { command, _settings: settings })
     }
 }

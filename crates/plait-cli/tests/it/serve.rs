@@ -114,8 +114,9 @@ fn unsafe_or_impossible_settings_are_refused_at_the_start() {
 impl Desk {
     /// `plait launch` with a shell script as the only program, and a home of its own.
     fn launch(&self, agent: &str, script: &str, arguments: &str) -> Command {
+        let help = r#"[ "$1" = --help ] && echo --no-daemon --standalone && exit"#;
         // A child of another test may hold a new file open, which would keep it from being run.
-        self.write("script", format!("#!/bin/sh\n{script}"));
+        self.write("script", format!("#!/bin/sh\n{help}\n{script}"));
         self.write("home/settings", "mine");
         fs::create_dir_all(self.path("bin")).unwrap();
         let program = self.path(&format!("bin/{agent}"));
@@ -132,7 +133,9 @@ impl Desk {
 
 #[test]
 fn each_agent_is_told_the_address_the_key_and_the_context() {
-    for agent in ["claude", "codex", "opencode"] {
+    for (agent, flag) in
+        [("claude", "--settings"), ("codex", "--no-daemon"), ("opencode", "--standalone")]
+    {
         let desk = Desk::new();
         let script = r#"told="$(export -p) $*"; echo $told >&2; read line; exit 7"#;
         let mut running = Running::new(desk.launch(agent, script, "--own flag"));
@@ -145,7 +148,10 @@ fn each_agent_is_told_the_address_the_key_and_the_context() {
             format!("{start}{}", rest.into_iter().find(|rest| rest.len() >= length).unwrap())
         };
         let (address, key) = (word("http://127.0.0.1:", 1), word("plait-", 24));
-        assert!(told.contains("40000") && told.ends_with("--own flag"), "{told}");
+        assert!(
+            told.contains("40000") && told.contains(flag) && told.ends_with("--own flag"),
+            "{told}"
+        );
         let body = json!({"prompt": "a", "max_tokens": 1});
         assert!(
             complete(&address, "", body.clone()).is_err() && complete(&address, &key, body).is_ok()

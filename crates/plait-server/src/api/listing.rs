@@ -32,7 +32,9 @@ pub async fn model(State(shared): State<Arc<Shared>>) -> Json<Value> {
         "type": "model",
         "display_name": served.name,
         "created_at": modified(served),
-        "max_model_len": served.setup.context(),
+        "lifecycle": "active",
+    "max_input_tokens": served.setup.context(),
+    "max_model_len": served.setup.context(),
     }))
 }
 
