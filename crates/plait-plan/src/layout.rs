@@ -30,8 +30,17 @@ pub struct StateLayout {
 impl StateLayout {
     /// Lays out the state that `plan` declares.
     pub fn new(plan: &Plan, settings: &Settings) -> Self {
+        Self::with_formats(plan, settings, |_| settings.cache)
+    }
+
+    /// The same for a backend that cannot keep every log in the settings' format.
+    pub fn with_formats(
+        plan: &Plan,
+        settings: &Settings,
+        format: impl Fn(&Log) -> CacheFormat,
+    ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let format = |log: &Log| if log.exact { CacheFormat::F32 } else { settings.cache };
+        let format = |log: &Log| if log.exact { CacheFormat::F32 } else { format(log) };
         let mut end = 0_usize;
         let registers = plan.registers().iter().map(|&elements| {
             let start = end.next_multiple_of(REGISTER_ALIGNMENT);
@@ -96,7 +105,8 @@ impl StateLayout {
         self.logs.iter().map(bytes).sum()
     }
 
-    pub(crate) fn most_pages(&self, log: &Log, tokens: usize) -> usize {
+    /// The most pages of a log that a sequence holds on its way to `tokens` tokens.
+    pub fn most_pages(&self, log: &Log, tokens: usize) -> usize {
         let all = (tokens / log.stride).div_ceil(PAGE_ENTRIES);
         // A step holds its first token's window and its own entries, which may straddle a page.
         let in_window =

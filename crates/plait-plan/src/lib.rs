@@ -27,7 +27,7 @@ pub use layout::{PAGE_ENTRIES, StateLayout};
 pub use memory::{Block, HostMemory, Memory, Tenancy};
 pub use op::*;
 pub use plan::{Log, LogId, Node, Plan, RegisterId, Stage, Value};
-pub use program::{Program, Settings, StageTimes};
+pub use program::{Host, PEAK_RUN, Program, Settings, StageTimes};
 pub use route::{Route, Scoring};
 pub use sinkhorn::Sinkhorn;
 pub use span::{DRAFT_STEP_ROWS, Span};

@@ -3,7 +3,7 @@
 use std::{sync::atomic::Ordering, time::Duration};
 
 use crate::{
-    CacheFormat, DRAFT_STEP_ROWS, Error, Memory, Result, Span, Stage, State, StateLayout,
+    CacheFormat, DRAFT_STEP_ROWS, Error, Memory, Op, Result, Span, Stage, State, StateLayout,
     span::Draft,
 };
 
@@ -23,6 +23,18 @@ pub struct Settings {
 /// Time spent, indexed by [`Stage`].
 pub type StageTimes = [Duration; Stage::ALL.len()];
 
+/// The logits that share one of [`Program::peaks`].
+pub const PEAK_RUN: usize = 128;
+
+/// Computes some operations on behalf of a backend that has no room for their matrices.
+pub trait Host: Send {
+    /// Its number for an [`Op::Embed`], [`Op::Linear`] or [`Op::Experts`] that it computes.
+    fn find(&self, op: &Op) -> Option<usize>;
+
+    /// Computes operation number `op` for a row of each token. Every input holds all those rows.
+    fn compute(&mut self, op: usize, tokens: &[u32], inputs: &[&[f32]]) -> Result<&[f32]>;
+}
+
 /// A compiled plan. Callers use the provided methods, and backends supply the others.
 pub trait Program: Send {
     /// The layout of this program's states, and the memory that holds them.
@@ -41,6 +53,12 @@ pub trait Program: Send {
 
     /// The wanted rows of one of the plan's outputs in the last step, span after span.
     fn output(&self, index: usize) -> &[f32];
+
+    /// For each wanted row of the last step's logits, the highest of each [`PEAK_RUN`] of them, or
+    /// NaN where one is not finite. A backend that finds these saves the sampler a pass over all.
+    fn peaks(&self) -> Option<&[f32]> {
+        None
+    }
 
     /// The time spent in each stage since the last call.
     fn take_times(&mut self) -> StageTimes;

@@ -87,6 +87,11 @@ impl State {
         self.logs.iter().flat_map(|pages| &pages.live).copied().chain([self.registers])
     }
 
+    /// The number of the first page of a log that it still holds, and the pages from there on.
+    pub fn pages(&self, log: LogId) -> (usize, &VecDeque<Block>) {
+        (self.logs[log.0].freed, &self.logs[log.0].live)
+    }
+
     /// Where an entry of a log is stored.
     #[inline]
     pub fn entry(&self, log: LogId, index: usize) -> Block {
