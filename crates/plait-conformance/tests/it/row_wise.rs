@@ -1,12 +1,12 @@
 use plait_plan::{Activation::*, Gating, Norm, NormKind, Op, Pairing, Rope, Sinkhorn};
 use rand::RngExt;
 
-use crate::harness::Case;
+use crate::harness::{Case, each};
 
 #[test]
 fn operations_agree_at_odd_widths() {
-    for seed in 0..6 {
-        let mut case = Case::new(seed, 11);
+    each(0..6, |seed| {
+        let mut case = Case::new(seed, if seed == 5 { 75 } else { 11 });
         let (heads, head) = (case.rng.random_range(1..4), case.rng.random_range(12..80));
         let width = heads * head;
         let [a, b, per_head] = [width, width, heads].map(|width| case.input(width, -9.0, 9.0));
@@ -42,6 +42,6 @@ fn operations_agree_at_odd_widths() {
         let weights = case
             .push(Op::Sinkhorn(Sinkhorn { size: 2 * heads, rounds: 3, epsilon: 1e-6 }), &[logits]);
         case.output(Op::Mix(head), &[weights, a, b]);
-        case.check("row-wise", 1e-11);
-    }
+        case.check(&format!("{heads} heads of {head}"), 1e-11);
+    });
 }

@@ -1,13 +1,15 @@
 //! Draft trees and shared state, on a plan with every kind of state.
 
-use plait_cpu::Instructions;
 use plait_plan::{
-    Attention, CacheFormat, DeltaRule, Error, HeadOrder, Interpreter, Log, Op, Pool, PoolScores,
-    Program, Ranking, Select, Source, Span, State, Visible, Wkv,
+    Attention, CacheFormat, DRAFT_STEP_ROWS, DeltaRule, Error, HeadOrder, Interpreter, Op, Pool,
+    PoolScores, Program, Ranking, Select, Source, Span, State, Visible, Wkv,
 };
 use rand::{RngExt, rngs::StdRng};
 
-use crate::harness::{Case, bits};
+use crate::{
+    backend::Backend,
+    harness::{Case, bits, each},
+};
 
 const VOCABULARY: usize = 150;
 
@@ -34,21 +36,13 @@ fn stateful(seed: u64, registers: bool) -> Case {
         let state = case.plan.add_register(48 * 24);
         x = case.push(Op::Wkv(Wkv { head: 24, state }), &[decay, small, x, decay, small, small]);
     }
-    let log = |case: &mut Case, value, stride, window| {
-        let id = case
-            .plan
-            .add_log(Log { stride, window, ..Log::of_width(case.plan.width(value)) })
-            .unwrap();
-        case.push(Op::Append(id), &[value]);
-        id
-    };
-    let (recent, all) = (log(&mut case, x, 1, Some(9)), log(&mut case, x, 1, None));
+    let (recent, all) = (case.log(x, 1, Some(9)), case.log(x, 1, None));
     let scores = Some(PoolScores { log: recent, bias: case.vector(4 * 48, -1.0, 1.0) });
     let pooled = case.push(Op::Pool(Pool { values: recent, stride: 4, blocks: 2, scores }), &[]);
     let pooled = case.push(Op::Concat(1), &[pooled, pooled]);
-    let pooled = log(&mut case, pooled, 4, None);
+    let pooled = case.log(pooled, 4, None);
     let means = case.push(Op::Pool(Pool { values: all, stride: 8, blocks: 1, scores: None }), &[]);
-    let means = log(&mut case, means, 8, None);
+    let means = case.log(means, 8, None);
 
     let (query, weights) = (case.input(3 * 48, -2.0, 2.0), case.input(3, 0.1, 1.0));
     let indexed = case.push(
@@ -80,12 +74,17 @@ fn draw(rng: &mut StdRng, count: usize) -> Vec<u32> {
     (0..count).map(|_| rng.random_range(0..VOCABULARY as u32)).collect()
 }
 
+/// Reads tokens in steps that change no bit on any backend.
+fn read(program: &mut dyn Program, state: &mut State, tokens: &[u32], wanted: usize) {
+    for tokens in tokens.chunks(DRAFT_STEP_ROWS) {
+        program.step(&mut [Span::new(state, tokens, wanted)]).unwrap();
+    }
+}
+
 /// The outputs of the last token, from an empty state.
 fn cold(program: &mut dyn Program, tokens: &[u32]) -> Vec<u32> {
     let mut state = program.new_state().unwrap();
-    for tokens in tokens.chunks(200) {
-        program.step(&mut [Span::new(&mut state, tokens, 1)]).unwrap();
-    }
+    read(program, &mut state, tokens, 1);
     program.release(state).unwrap();
     bits(&[program.output(0).to_vec()])
 }
@@ -128,7 +127,8 @@ fn draft_round(
         let extended =
             |path: &Vec<u32>| Vec::from_iter(history.iter().chain(path.iter().rev()).copied());
         for path in &paths {
-            assert_eq!(rows.next().unwrap(), cold(alone, &extended(path)));
+            let same = rows.next().unwrap() == cold(alone, &extended(path));
+            assert!(same, "a path of {} after {} tokens differs", path.len(), history.len());
         }
         let last = rng.random_range(0..paths.len());
         program.accept(state, last).unwrap();
@@ -138,53 +138,60 @@ fn draft_round(
     assert_eq!(bits(&[program.output(0).to_vec()]), outputs);
 }
 
+/// Checks that every path of some random trees gives what it would have given by itself.
+pub fn check_trees(programs: [Box<dyn Program>; 2], rng: &mut StdRng, rounds: usize) {
+    let [mut program, mut alone] = programs;
+    let mut sequences = [(); 3].map(|()| (program.new_state().unwrap(), Vec::new()));
+    for _ in 0..rounds {
+        draft_round(&mut *program, &mut *alone, rng, &mut sequences);
+    }
+}
+
 #[test]
 fn trees_equal_their_paths_run_in_turn() {
-    for (seed, cache) in
-        [CacheFormat::F32, CacheFormat::F16, CacheFormat::Q8].into_iter().enumerate()
-    {
+    let caches = [CacheFormat::F32, CacheFormat::F16, CacheFormat::Q8];
+    each(caches.into_iter().enumerate(), |(seed, cache)| {
         let mut case = stateful(seed as u64, true);
-        case.settings.cache = cache;
-        let instructions = Instructions::available();
-        let [mut program, mut alone] =
-            [2, 1].map(|threads| case.compile(instructions[seed % instructions.len()], threads));
-        let mut sequences = [(); 3].map(|()| (program.new_state().unwrap(), Vec::new()));
-        for _ in 0..25 {
-            draft_round(&mut *program, &mut *alone, &mut case.rng, &mut sequences);
-        }
-    }
+        (case.settings.cache, case.settings.exact) = (cache, cache == CacheFormat::F32);
+        each(Backend::one_each(seed), |backend| {
+            println!("{cache:?}, {backend}");
+            let programs = [2, 1].map(|threads| case.compile(&backend.with_threads(threads)));
+            check_trees(programs, &mut case.rng, 25);
+        });
+    });
     let mut case = stateful(9, true);
-    let [mut program, mut alone] = [(); 2].map(|()| Interpreter::new(&case.plan, &case.settings));
-    let mut sequences = [(); 3].map(|()| (program.new_state().unwrap(), Vec::new()));
-    for _ in 0..3 {
-        draft_round(&mut program, &mut alone, &mut case.rng, &mut sequences);
-    }
+    let programs = [(); 2].map(|()| Box::new(Interpreter::new(&case.plan, &case.settings)) as _);
+    check_trees(programs, &mut case.rng, 3);
 }
 
 #[test]
 fn bad_drafts_are_refused() {
-    let mut program = stateful(1, true).compile(Instructions::best(), 1);
-    let [mut state, mut other] = [(); 2].map(|()| program.new_state().unwrap());
-    for parents in [[0, 2], [1, 0], [0, usize::MAX]] {
-        let refused = program.step(&mut [Span::draft(&mut state, &[1, 2, 3], &parents)]);
-        assert!(matches!(refused, Err(Error::BadParent { .. })));
-    }
-    let refused = program.step(&mut [Span::draft(&mut state, &[1, 2, 3], &[0])]);
-    assert!(matches!(refused, Err(Error::BadDraft { .. })));
-    program.step(&mut [Span::draft(&mut state, &[1, 2], &[0])]).unwrap();
-    assert!(matches!(program.accept(&mut state, 2), Err(Error::NoSuchDraft(2))));
-    program.step(&mut [Span::draft(&mut other, &[1, 2], &[0])]).unwrap();
-    assert!(matches!(program.accept(&mut state, 0), Err(Error::NoSuchDraft(0))));
-    program.accept(&mut other, 1).unwrap();
-    assert!(matches!(program.accept(&mut other, 1), Err(Error::NoSuchDraft(1))));
-    assert_eq!([state.position(), other.position()], [0, 2]);
+    each(Backend::one_each(0), |backend| {
+        let mut program = stateful(1, true).compile(&backend);
+        let [mut state, mut other] = [(); 2].map(|()| program.new_state().unwrap());
+        for parents in [[0, 2], [1, 0], [0, usize::MAX]] {
+            let refused = program.step(&mut [Span::draft(&mut state, &[1, 2, 3], &parents)]);
+            assert!(matches!(refused, Err(Error::BadParent { .. })));
+        }
+        let refused = program.step(&mut [Span::draft(&mut state, &[1, 2, 3], &[0])]);
+        assert!(matches!(refused, Err(Error::BadDraft { .. })));
+        program.step(&mut [Span::draft(&mut state, &[1, 2], &[0])]).unwrap();
+        assert!(matches!(program.accept(&mut state, 2), Err(Error::NoSuchDraft(2))));
+        program.step(&mut [Span::draft(&mut other, &[1, 2], &[0])]).unwrap();
+        assert!(matches!(program.accept(&mut state, 0), Err(Error::NoSuchDraft(0))));
+        program.accept(&mut other, 1).unwrap();
+        assert!(matches!(program.accept(&mut other, 1), Err(Error::NoSuchDraft(1))));
+        assert_eq!([state.position(), other.position()], [0, 2]);
+    });
 }
 
 #[test]
 fn forks_rewinds_and_saves_equal_a_cold_run() {
-    for seed in 0..4 {
+    let runs =
+        Backend::one_each(0).into_iter().flat_map(|b| [0, 1, 2, 3].map(|seed| (b.clone(), seed)));
+    each(runs, |(backend, seed)| {
         let mut case = stateful(seed, seed % 2 == 0);
-        let mut program = case.compile(Instructions::best(), 2);
+        let mut program = case.compile(&backend);
         let mut sequences = vec![(program.new_state().unwrap(), Vec::new())];
         for _ in 0..150 {
             let (state, history) = &sequences[case.rng.random_range(0..sequences.len())];
@@ -198,9 +205,7 @@ fn forks_rewinds_and_saves_equal_a_cold_run() {
             let (mut twin, since) = (program.fork(&state).unwrap(), history.len());
             let count = case.rng.random_range(1..90).min(999 - since);
             history.extend(draw(&mut case.rng, count));
-            if count > 0 {
-                program.step(&mut [Span::new(&mut state, &history[since..], 0)]).unwrap();
-            }
+            read(&mut *program, &mut state, &history[since..], 0);
             let ((layout, memory), mut logs, mut registers) =
                 (program.storage(), Vec::new(), Vec::new());
             state.save_logs(since, layout, memory, &mut logs).unwrap();
@@ -213,7 +218,7 @@ fn forks_rewinds_and_saves_equal_a_cold_run() {
             let both = bits(&[program.output(0).to_vec()]);
             let expected =
                 [7, 8].map(|token| cold(&mut *program, &[&history[..], &[token]].concat()));
-            assert_eq!(both, expected.concat());
+            assert!(both == expected.concat(), "{backend}, after {} tokens", history.len());
             sequences.extend([(state, history.clone()), (twin, history)]);
             [a, b].into_iter().try_for_each(|state| program.release(state)).unwrap();
             while sequences.len() > 6 {
@@ -222,5 +227,5 @@ fn forks_rewinds_and_saves_equal_a_cold_run() {
         }
         sequences.into_iter().try_for_each(|(state, _)| program.release(state)).unwrap();
         assert_eq!(program.storage().1.used_bytes(), 0);
-    }
+    });
 }

@@ -1,15 +1,16 @@
-use plait_cpu::Instructions;
 use plait_plan::{
     Attention, CacheFormat, Error, Interpreter, Log, LogId, Op, Program, Source, Span, Visible,
 };
 use rand::RngExt;
 
-use crate::harness::{Case, bits, squared_error};
+use crate::{
+    backend::Backend,
+    harness::{Case, assert_close, bits, each},
+};
 
 fn log(case: &mut Case, log: Log) -> LogId {
-    let (id, entries) = (case.plan.add_log(log).unwrap(), case.input(log.width, -1.0, 1.0));
-    case.push(Op::Append(id), &[entries]);
-    id
+    let entries = case.input(log.width, -1.0, 1.0);
+    case.log(entries, log.stride, log.window)
 }
 
 fn plain(
@@ -32,18 +33,36 @@ fn plain(
 
 #[test]
 fn every_cache_format_agrees_across_tiles_partitions_and_windows() {
-    for cache in [CacheFormat::F32, CacheFormat::F16, CacheFormat::Q8] {
-        for (tokens, heads, kv_heads, width, window) in [
+    each([CacheFormat::F32, CacheFormat::F16, CacheFormat::Q8], |cache| {
+        let shapes = [
             (600, 2, 1, 32, None),
             (90, 6, 2, 37, None),
             (700, 3, 3, 16, Some(100)),
             (80, 2, 2, 64, Some(1)),
-        ] {
+        ];
+        each(shapes, |(tokens, heads, kv_heads, width, window)| {
             let mut case = plain(tokens, heads, kv_heads, width, window);
             case.settings.cache = cache;
             case.check(&format!("{cache:?}, {tokens} tokens"), 1e-11);
-        }
-    }
+            if cache != CacheFormat::F32 {
+                case.settings.exact = false;
+                case.check(&format!("{cache:?}, {tokens} tokens, not exact"), 1e-5);
+            }
+        });
+    });
+}
+
+#[test]
+fn queries_beyond_half_precision_stay_finite() {
+    let mut case = Case::new(1, 90);
+    (case.settings.exact, case.settings.cache) = (false, CacheFormat::F16);
+    let [query, entries] = [128, 64].map(|width| case.input(width, -2e5, 2e5));
+    let log = case.log(entries, 1, None);
+    let sources = vec![Source { keys: log, values: log, visible: Visible::All }];
+    let attention =
+        Attention { heads: 2, kv_heads: 1, value_width: 64, scale: 3e-11, sinks: None, sources };
+    case.output(Op::Attention(attention), &[query]);
+    case.check("large queries", 1e-4);
 }
 
 #[test]
@@ -70,6 +89,8 @@ fn sources_selections_and_sinks_share_one_softmax() {
             Attention { heads: 4, kv_heads: 1, value_width: 32, scale: 0.5, sinks, sources };
         case.output(Op::Attention(attention), &[query, selection]);
         case.check("sparse", 1e-11);
+        (case.settings.exact, case.settings.cache) = (false, CacheFormat::F16);
+        case.check("sparse, not exact", 1e-5);
     }
 }
 
@@ -90,42 +111,43 @@ fn last_rows(case: &Case, program: &mut dyn Program) -> Vec<f32> {
 #[test]
 #[ignore = "takes a minute"]
 fn real_sizes_agree_on_a_half_precision_cache() {
-    for (heads, kv_heads, width, tokens, window) in [
+    let shapes = [
         (32, 4, 512, 769, Some(512)),
         (16, 1, 512, 769, Some(512)),
         (32, 16, 256, 1537, Some(1024)),
         (16, 8, 256, 1537, Some(1024)),
         (32, 4, 512, 8193, None),
-    ] {
+    ];
+    each(shapes, |(heads, kv_heads, width, tokens, window)| {
         let mut case = plain(tokens, heads, kv_heads, width, window);
         (case.settings.cache, case.settings.max_rows) = (CacheFormat::F16, 768);
         let expected = last_rows(&case, &mut Interpreter::new(&case.plan, &case.settings));
-        for instructions in Instructions::available() {
-            let ours = last_rows(&case, &mut *case.compile(instructions, 2));
+        case.settings.exact = false;
+        each(Backend::all(), |backend| {
+            let ours = last_rows(&case, &mut *case.compile(&backend));
             let prefill = ours.len() - heads * width;
-            for rows in [0..prefill, prefill..ours.len()] {
-                let error = squared_error(&ours[rows.clone()], &expected[rows]);
-                println!(
-                    "{heads} {kv_heads} {width} {tokens} {window:?} {instructions}: {error:.1e}"
-                );
-                assert!(error < 1e-6);
+            for (phase, rows) in [("prefill", 0..prefill), ("decode", prefill..ours.len())] {
+                let what = format!("{heads} {kv_heads} {width} {tokens}, {phase}, {backend}");
+                assert_close(&ours[rows.clone()], &expected[rows], 1e-6, &what);
             }
-        }
-    }
+        });
+    });
 }
 
 #[test]
 fn a_step_past_the_context_is_refused_and_changes_nothing() {
     let mut case = plain(70, 2, 1, 16, Some(9));
     case.settings.context = 70;
-    let mut program = case.compile(Instructions::best(), 2);
-    let expected = case.run(&mut *program, &[70], false).remove(0);
-    let (mut state, tokens) = (program.new_state().unwrap(), Vec::from_iter(0..70));
-    program.step(&mut [Span::new(&mut state, &tokens[..60], 0)]).unwrap();
-    let refused = program.step(&mut [Span::new(&mut state, &tokens[..11], 1)]);
-    assert!(matches!(refused, Err(Error::ContextFull { needed: 71, context: 70 })));
-    program.step(&mut [Span::new(&mut state, &tokens[60..], 10)]).unwrap();
-    assert_eq!(bits(&[program.output(0).to_vec()]), bits(&[expected[60 * 32..].to_vec()]));
+    each(Backend::one_each(0), |backend| {
+        let mut program = case.compile(&backend);
+        let expected = case.run(&mut *program, &[60], false).remove(0);
+        let (mut state, tokens) = (program.new_state().unwrap(), Vec::from_iter(0..70));
+        program.step(&mut [Span::new(&mut state, &tokens[..60], 0)]).unwrap();
+        let refused = program.step(&mut [Span::new(&mut state, &tokens[..11], 1)]);
+        assert!(matches!(refused, Err(Error::ContextFull { needed: 71, context: 70 })));
+        program.step(&mut [Span::new(&mut state, &tokens[60..], 10)]).unwrap();
+        assert_eq!(bits(&[program.output(0).to_vec()]), bits(&[expected[60 * 32..].to_vec()]));
+    });
 }
 
 #[test]
@@ -134,16 +156,19 @@ fn a_value_that_is_not_finite_spoils_no_earlier_row() {
     let mut values = case.vector(300 * 32, -1.0, 1.0).to_vec();
     values[290 * 32 + 5] = f32::NAN;
     let (query, values) = (case.input(32, -1.0, 1.0), case.table(&values));
-    let (keys, id) =
-        (log(&mut case, Log::of_width(32)), case.plan.add_log(Log::of_width(32)).unwrap());
-    case.push(Op::Append(id), &[values]);
-    let sources = vec![Source { keys, values: id, visible: Visible::All }];
+    let (keys, values) = (log(&mut case, Log::of_width(32)), case.log(values, 1, None));
+    let sources = vec![Source { keys, values, visible: Visible::All }];
     let attention =
         Attention { heads: 1, kv_heads: 1, value_width: 32, scale: 1.0, sinks: None, sources };
     case.output(Op::Attention(attention), &[query]);
-    for chunk in [300, 20] {
-        let output =
-            case.run(&mut *case.compile(Instructions::best(), 2), &[chunk], false).remove(0);
-        assert_eq!(output.iter().position(|value| value.is_nan()), Some(290 * 32 + 5));
-    }
+    each(Backend::one_each(0), |backend| {
+        for chunk in [300, 20] {
+            let output = case.run(&mut *case.compile(&backend), &[chunk], false).remove(0);
+            assert_eq!(
+                output.iter().position(|value| value.is_nan()),
+                Some(290 * 32 + 5),
+                "{backend}"
+            );
+        }
+    });
 }
