@@ -26,7 +26,8 @@ pub struct Served {
 
 /// What model lists show.
 pub(crate) struct Facts {
-    pub family: String,
+    /// Without spaces or dots, since it is used in keys.
+pub family: String,
     pub container: String,
     pub parameters: usize,
     /// The format that most weights have.
@@ -110,7 +111,7 @@ impl Facts {
             formats.into_iter().min_by_key(|(name, count)| (Reverse(*count), name.clone()));
         let modified = model.path().metadata().and_then(|file| file.modified());
         Self {
-            family: model.family().to_owned(),
+            family: model.family().to_lowercase().replace(|c: char| !c.is_alphanumeric(), ""),
             container: format!("{:?}", model.checkpoint().container()).to_lowercase(),
             parameters,
             format: commonest.map(|(name, _)| name).unwrap_or_default(),

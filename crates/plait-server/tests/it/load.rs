@@ -47,7 +47,7 @@ fn s6_chats_that_overlap_do_not_mix(family: Family) {
 }
 
 fn s7_speculation_changes_no_reply(family: Family) {
-    let [on, off] = [Speculation::Auto, Speculation::Off]
+    let [on, off] = [Speculation::Untimed, Speculation::Off]
         .map(|speculation| Desk::with(family, Settings { speculation, ..Settings::default() }));
     // The fewer letters a reply may use, the more of the drafts are right.
     for letters in ["X", "XY", "XYZW", ""] {
