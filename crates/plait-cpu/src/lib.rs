@@ -8,6 +8,7 @@
 
 mod buffer;
 mod frame;
+mod host;
 mod instructions;
 mod kernels;
 mod matmul;
@@ -19,10 +20,11 @@ mod store;
 mod workspace;
 
 use frame::Drafted;
+use host::{CpuHost, hosted_plan};
 pub use instructions::Instructions;
 use instructions::with_simd;
 use kernels::attention::PARTIALS_BYTES;
-use plait_plan::{DRAFT_STEP_ROWS, Op, Plan, Program, Result, Settings, StateLayout};
+use plait_plan::{DRAFT_STEP_ROWS, Host, Node, Op, Plan, Program, Result, Settings, StateLayout};
 use program::CpuProgram;
 use schedule::Schedule;
 
@@ -48,18 +50,51 @@ pub fn compile(plan: &Plan, settings: &Settings, options: &CpuOptions) -> Result
     program.unwrap_or_else(|| Err(Instructions::missing(options.instructions)))
 }
 
-/// About how much memory [`compile`]'s program holds, apart from its sequences' state and from
-/// outputs for more rows than a draft has.
-pub fn memory_needed(plan: &Plan, settings: &Settings, options: &CpuOptions) -> usize {
-    let per_row = plan.nodes()[..plan.stateful_prefix()].iter().map(|node| match &node.op {
+/// Packs the matrices of some of a plan's operations, to compute those for another backend.
+pub fn host(
+    plan: &Plan,
+    is_hosted: &dyn Fn(&Op) -> bool,
+    settings: &Settings,
+    options: &CpuOptions,
+) -> Result<Box<dyn Host>> {
+    let plan = hosted_plan(plan, is_hosted)?;
+    let host = with_simd!(options.instructions, |simd| {
+        Ok(Box::new(CpuHost::new(simd, &plan, settings, options)?) as Box<dyn Host>)
+    });
+    host.unwrap_or_else(|| Err(Instructions::missing(options.instructions)))
+}
+
+/// About how much memory [`host`] takes, apart from logits.
+pub fn host_memory_needed(
+    plan: &Plan,
+    is_hosted: &dyn Fn(&Op) -> bool,
+    settings: &Settings,
+    options: &CpuOptions,
+) -> usize {
+    let wide = plan.nodes()[..plan.stateful_prefix()].iter().filter(|node| is_hosted(&node.op));
+    let per_row = wide.map(|node| elements_per_row(plan, node)).max().unwrap_or(0);
+    let hosted = hosted_plan(plan, is_hosted).expect("these operations were checked before");
+    packed_bytes(&hosted, settings, options) + per_row * settings.max_rows * size_of::<f32>()
+}
+
+/// About how many values are alive around a node.
+fn elements_per_row(plan: &Plan, node: &Node) -> usize {
+    match &node.op {
         Op::Experts(op) => {
             let (visits, inner) = (plan.width(node.inputs[1]) / 2, op.experts[0].gate.rows());
             visits * (node.width + 3 * inner)
         }
         // A feed-forward network keeps three of its widest values, and an encoded copy of one.
         _ => 4 * node.width,
-    });
-    let prefill = per_row.max().unwrap_or(0) * settings.max_rows;
+    }
+}
+
+/// About how much memory [`compile`]'s program holds, apart from its sequences' state and from
+/// outputs for more rows than a draft has.
+pub fn memory_needed(plan: &Plan, settings: &Settings, options: &CpuOptions) -> usize {
+    let wide = plan.nodes()[..plan.stateful_prefix()].iter();
+    let per_row = wide.map(|node| elements_per_row(plan, node)).max().unwrap_or(0);
+    let prefill = per_row * settings.max_rows;
     let drafts = Schedule::new(plan, true).shared_width * settings.max_rows.min(DRAFT_STEP_ROWS);
     let layout = StateLayout::new(plan, settings);
     let attention = PARTIALS_BYTES.min(layout.bytes_for(settings.context));

@@ -33,7 +33,7 @@ pub enum Place {
     Local(usize),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Schedule {
     pub jobs: Vec<Job>,
     pub places: Vec<Place>,
@@ -104,6 +104,19 @@ fn first_fit(taken: &[(Range<usize>, usize)], width: usize) -> (usize, usize) {
 }
 
 impl Schedule {
+    /// Only places, for a plan whose operations each follow their own inputs and run by themselves.
+    pub fn one_at_a_time(plan: &Plan) -> Self {
+        let (mut this, mut offset) = (Self::default(), 0);
+        for node in plan.nodes() {
+            this.places.push(Place::Shared(offset));
+            offset += node.width.next_multiple_of(ALIGNMENT);
+            if !matches!(node.op, Op::Recall(_)) {
+                offset = 0;
+            }
+        }
+        this
+    }
+
     /// With `drafts`, the inputs of the nodes that write state outlast the step, to be replayed.
     pub fn new(plan: &Plan, drafts: bool) -> Self {
         let (nodes, narrow_from) = (plan.nodes(), plan.stateful_prefix());

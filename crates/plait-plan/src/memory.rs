@@ -56,8 +56,9 @@ pub trait Memory {
     fn clear(&mut self, block: Block);
     /// Copies between blocks or parts of one size.
     fn copy(&mut self, from: Block, to: Block);
-    /// Appends the content of a block, or of a part of one, to `out`.
-    fn read(&self, block: Block, out: &mut Vec<u8>);
+    /// Appends the content of a block, or of a part of one, to `out`. It fails if the device has
+    /// failed at any time since the block was written.
+    fn read(&self, block: Block, out: &mut Vec<u8>) -> Result<()>;
     /// Overwrites a block or a part of one.
     fn write(&mut self, block: Block, content: &[u8]);
 }
@@ -197,8 +198,9 @@ impl Memory for HostMemory {
         }
     }
 
-    fn read(&self, block: Block, out: &mut Vec<u8>) {
+    fn read(&self, block: Block, out: &mut Vec<u8>) -> Result<()> {
         out.extend_from_slice(self.bytes(block));
+        Ok(())
     }
 
     fn write(&mut self, block: Block, content: &[u8]) {

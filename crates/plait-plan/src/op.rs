@@ -99,6 +99,15 @@ impl Op {
         matches!(self, Op::Convolve { .. } | Op::DeltaRule(_) | Op::Wkv(_) | Op::Append(_))
     }
 
+    /// The first of [`Self::matrices`], which is enough to tell two operations of a kind apart.
+    pub fn first_matrix(&self) -> Option<&Matrix> {
+        match self {
+            Op::Embed(weights) | Op::Linear { weights, .. } => Some(weights),
+            Op::Experts(all) => all.experts.first().map(|expert| &expert.gate),
+            _ => None,
+        }
+    }
+
     /// The matrices that this operation holds.
     pub fn matrices(&self) -> Vec<&Matrix> {
         match self {

@@ -206,8 +206,7 @@ impl State {
         out: &mut Vec<u8>,
     ) -> Result<()> {
         self.check(layout)?;
-        self.logged_since(since, layout).for_each(|entries| memory.read(entries, out));
-        Ok(())
+        self.logged_since(since, layout).try_for_each(|entries| memory.read(entries, out))
     }
 
     /// Moves on to `position` with what [`Self::save_logs`] gave there, `since` where this state is
@@ -259,7 +258,7 @@ impl State {
         memory: &dyn Memory,
         out: &mut Vec<u8>,
     ) -> Result<()> {
-        self.check(layout).map(|()| memory.read(self.registers, out))
+        self.check(layout).and_then(|()| memory.read(self.registers, out))
     }
 
     /// Replaces the registers with what [`Self::save_registers`] gave.

@@ -10,6 +10,7 @@ mod families;
 #[cfg(feature = "gpu")]
 mod gpu;
 mod harness;
+mod hosting;
 mod products;
 mod recurrences;
 mod routing;

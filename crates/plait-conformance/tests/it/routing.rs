@@ -41,7 +41,7 @@ fn routes_agree_with_each_scoring_bias_and_table() {
     });
 }
 
-fn mixture(tokens: usize, formats: [Format; 3], largest: f32, limit: Option<f32>) -> Case {
+pub fn mixture(tokens: usize, formats: [Format; 3], largest: f32, limit: Option<f32>) -> Case {
     let mut case = Case::new(tokens as u64, tokens);
     let (x, logits) = (case.input(256, -largest, largest), case.input(6, -2.0, 2.0));
     let scale = case.vector(6, 0.5, 1.5);

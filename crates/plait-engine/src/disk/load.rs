@@ -1,6 +1,6 @@
 //! Reading a chain of files into a state, a piece at a time.
 
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, Read};
 
 use plait_plan::{Block, Memory, Program, State};
 
@@ -34,25 +34,27 @@ pub fn is_damage(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof)
 }
 
-fn fill(reader: Reader, blocks: Vec<Block>, memory: &mut dyn Memory) -> io::Result<()> {
+/// Cuts blocks only at multiples of the buffer's size within the file, so that blocks of whole words
+/// are written in whole words, as a GPU needs.
+fn fill(mut reader: Reader, blocks: Vec<Block>, memory: &mut dyn Memory) -> io::Result<()> {
     let (found, expected) =
         (reader.left(), blocks.iter().map(|block| block.bytes as u64).sum::<u64>());
     if found != expected {
         let problem = format!("a file has {found} bytes of state rather than {expected}");
         return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
     }
-    let mut reader = BufReader::with_capacity(BUFFER_BYTES.min(found as usize), reader);
+    let (mut buffer, mut unwritten) = (vec![0; BUFFER_BYTES.min(found as usize)], 0..0);
     for mut block in blocks {
         while block.bytes > 0 {
-            let buffer = reader.fill_buf()?;
-            let count = buffer.len().min(block.bytes);
-            if count == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
+            if unwritten.is_empty() {
+                unwritten = 0..buffer.len().min(reader.left() as usize);
+                reader.read_exact(&mut buffer[unwritten.clone()])?;
             }
-            memory.write(block.part(0..count), &buffer[..count]);
-            reader.consume(count);
+            let count = unwritten.len().min(block.bytes);
+            memory.write(block.part(0..count), &buffer[unwritten.start..][..count]);
+            unwritten.start += count;
             block = block.part(count..block.bytes);
         }
     }
-    reader.into_inner().verify()
+    reader.verify()
 }

@@ -25,7 +25,7 @@ pub enum Part {
 pub struct Job {
     pub tokens: Arc<[u32]>,
     requests: Sender<(Part, Vec<u8>)>,
-    pieces: Receiver<Vec<u8>>,
+    pieces: Receiver<io::Result<Vec<u8>>>,
 }
 
 impl Job {
@@ -41,7 +41,7 @@ impl Job {
         let ask = |buffer| drop(self.requests.send((part, buffer)));
         (0..pieces.min(2)).for_each(|_| ask(Vec::with_capacity(bytes.min(PIECE_BYTES))));
         for index in 0..pieces {
-            let mut piece = self.pieces.recv().map_err(|_| io::ErrorKind::Interrupted)?;
+            let mut piece = self.pieces.recv().map_err(|_| io::ErrorKind::Interrupted)??;
             write(&piece)?;
             if index + 2 < pieces {
                 piece.clear();
@@ -59,7 +59,7 @@ pub struct Queued {
     /// Until it is sent to the writer.
     pub job: Option<Job>,
     requests: Receiver<(Part, Vec<u8>)>,
-    pieces: Sender<Vec<u8>>,
+    pieces: Sender<io::Result<Vec<u8>>>,
     part: Option<Part>,
     /// What is left of `part`.
     blocks: VecDeque<Block>,
@@ -92,11 +92,14 @@ impl Queued {
             && let Some(block) = self.blocks.pop_front()
         {
             let taken = block.bytes.min(PIECE_BYTES - piece.len());
-            memory.read(block.part(0..taken), &mut piece);
+            if let Err(error) = memory.read(block.part(0..taken), &mut piece) {
+                // The writer gives up the file, and says why.
+                return self.pieces.send(Err(io::Error::other(error))).is_ok();
+            }
             if taken < block.bytes {
                 self.blocks.push_front(block.part(taken..block.bytes));
             }
         }
-        self.pieces.send(piece).is_ok()
+        self.pieces.send(Ok(piece)).is_ok()
     }
 }
