@@ -43,6 +43,7 @@ impl Engine {
             }
         }
         let disk = self.checkpoints.disk.as_mut();
+        let disk = disk.filter(|disk| self.jobs.is_empty() || !disk.can_wait());
         let is_writing = disk.is_some_and(|disk| disk.pump(&mut *self.program));
         if is_writing && was_idle {
             // Otherwise the caller's loop would spin while the disk works.

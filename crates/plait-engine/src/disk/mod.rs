@@ -46,6 +46,8 @@ const QUICK_HASH_BYTES: u64 = 256 << 20;
 const MOST_QUEUED: usize = 32;
 /// Fewer wait, but at least two, if their registers would take more memory than this.
 const MOST_QUEUED_BYTES: usize = 512 << 20;
+/// How long a state waits for the engine to be idle.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 /// Bounds the notices that nobody has taken, and the memory of failed loads.
 const MOST_REMEMBERED: usize = 256;
 
@@ -229,9 +231,8 @@ impl Disk {
         if tokens.is_empty() || self.queue.iter().any(|queued| *queued.tokens == *tokens) {
             return;
         }
-        let most = (MOST_QUEUED_BYTES / state.registers().bytes.max(1)).clamp(2, MOST_QUEUED);
         // The first is on its way already.
-        if self.queue.len() >= most
+        if self.queue.len() >= most_queued(state)
             && let Some(skipped) = self.queue.remove(1)
         {
             self.shared.notify("the disk cache fell behind, and skipped a state".into());
@@ -241,6 +242,14 @@ impl Disk {
             Ok(fork) => self.queue.push_back(Queued::new(tokens, fork)),
             Err(error) => self.shared.notify(format!("a state could not be saved: {error}")),
         }
+    }
+
+    /// Whether saving may be put off, since it takes time from replies and an idle moment may come.
+    pub fn can_wait(&self) -> bool {
+        self.queue.front().is_some_and(|first| {
+            let has_room = 2 * self.queue.len() < most_queued(&first.state);
+            first.job.is_some() && has_room && first.since.elapsed() < LONGEST_WAIT
+        })
     }
 
     /// Copies at most one small piece of the queued states, and never waits. True while some remain.
@@ -268,6 +277,10 @@ impl Disk {
     pub fn take_notices(&mut self) -> Vec<String> {
         std::mem::take(&mut self.shared.notices())
     }
+}
+
+fn most_queued(state: &State) -> usize {
+    (MOST_QUEUED_BYTES / state.registers().bytes.max(1)).clamp(2, MOST_QUEUED)
 }
 
 fn release(state: State, program: &mut dyn Program) {

@@ -7,6 +7,7 @@ use std::{
         Arc,
         mpsc::{self, Receiver, Sender, TryRecvError},
     },
+    time::Instant,
 };
 
 use plait_plan::{Block, Program, State};
@@ -56,6 +57,7 @@ impl Job {
 pub struct Queued {
     pub tokens: Arc<[u32]>,
     pub state: State,
+    pub since: Instant,
     /// Until it is sent to the writer.
     pub job: Option<Job>,
     requests: Receiver<(Part, Vec<u8>)>,
@@ -70,7 +72,8 @@ impl Queued {
         let ((ask, requests), (pieces, answers)) = (mpsc::channel(), mpsc::channel());
         let tokens = Arc::from(tokens);
         let job = Some(Job { tokens: Arc::clone(&tokens), requests: ask, pieces: answers });
-        Self { tokens, state, job, requests, pieces, part: None, blocks: VecDeque::new() }
+        let (since, blocks) = (Instant::now(), VecDeque::new());
+        Self { tokens, state, since, job, requests, pieces, part: None, blocks }
     }
 
     /// Copies a piece if the writer wants one, or once it does if `wait`. False when it is done.

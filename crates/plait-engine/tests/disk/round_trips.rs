@@ -63,6 +63,7 @@ fn a_queued_state_is_offered_and_keeps_its_bits_while_its_sequence_goes_on() {
         run.read(&mut state, &text);
         assert_eq!(run.reused(&text), 70);
         while run.disk.pump(&mut *run.program) {
+            assert!(!run.disk.can_wait(), "a save that has begun goes on");
             std::thread::yield_now();
         }
         assert_eq!(cache.start(&model(name)).reused(&text), 70);
