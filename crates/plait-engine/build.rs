@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-const CRATES: [&str; 4] = ["plait-cpu", "plait-models", "plait-plan", "plait-weights"];
+const CRATES: [&str; 5] = ["plait-cpu", "plait-gpu", "plait-models", "plait-plan", "plait-weights"];
 
 fn add(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
     if !path.is_dir() {

@@ -3,19 +3,20 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
+    sync::OnceLock,
     time::Duration,
 };
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::{ArgMatches, Args, FromArgMatches, Subcommand};
 use plait_engine::disk::{self, CachedModel, DiskOptions};
 
 use crate::terminal::{self, row};
 
 #[derive(Args)]
 struct Place {
-    /// Where states are kept [default: plait in your cache folder]
+    /// Where states and GPU kernels are kept [default: plait in your cache folder]
     #[arg(long, value_name = "FOLDER", global = true)]
     cache_dir: Option<PathBuf>,
 }
@@ -31,7 +32,7 @@ impl Place {
 pub struct DiskFlags {
     #[command(flatten)]
     place: Place,
-    /// Keep no states on disk
+    /// Keep no states or GPU kernels on disk
     #[arg(long)]
     no_disk_cache: bool,
     /// The most that the cache takes, such as 500MB
@@ -41,6 +42,22 @@ pub struct DiskFlags {
     /// How long an unused state is kept, such as 12h
     #[arg(long, value_name = "TIME", default_value_t = DiskOptions::default().max_age.into())]
     cache_age: humantime::Duration,
+}
+
+/// The cache folder for compiled kernels, unless the cache is off.
+pub static KERNELS: OnceLock<PathBuf> = OnceLock::new();
+
+/// Every command that loads a model keeps kernels, though only some have [`DiskFlags`].
+pub fn place_kernels(matches: &ArgMatches) {
+    let has_them = |flags: &&ArgMatches| flags.ids().any(|id| id == "no_disk_cache");
+    let flags = matches.subcommand().map(|(_, flags)| flags).filter(has_them);
+    let options = match flags.map(DiskFlags::from_arg_matches) {
+        Some(flags) => flags.ok().and_then(|flags| flags.options()),
+        None => Some(DiskOptions::default()),
+    };
+    if let Some(options) = options {
+        KERNELS.get_or_init(|| options.folder);
+    }
 }
 
 /// A bare number would be bytes, which nobody means, and so small a limit empties the cache.
@@ -84,7 +101,7 @@ pub struct Command {
 enum Action {
     /// Show the saved states of each model (the default)
     List,
-    /// Remove every saved state. Sessions and models stay
+    /// Remove every saved state and GPU kernel. Sessions and models stay
     Clear,
 }
 
@@ -104,7 +121,11 @@ pub fn main(command: &Command) -> Result<()> {
     };
     let states: usize = contents.models.iter().map(|model| model.states).sum();
     let (noun, size) = (if states == 1 { "state" } else { "states" }, ByteSize(contents.bytes));
-    Ok(writeln!(io::stdout(), "{states} {noun} ({size}) {verb} {}", folder.display())?)
+    let kernels = match contents.kernel_bytes {
+        0 => String::new(),
+        bytes => format!(" and GPU kernels ({})", ByteSize(bytes)),
+    };
+    Ok(writeln!(io::stdout(), "{states} {noun} ({size}){kernels} {verb} {}", folder.display())?)
 }
 
 fn describe(model: &CachedModel) -> Vec<String> {

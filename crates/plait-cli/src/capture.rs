@@ -33,7 +33,7 @@ pub struct Arguments {
     /// The safetensors file to write
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
-    /// Read this many tokens at a time; the logits do not depend on it
+    /// Read this many tokens at a time; on the CPU, the logits do not depend on it
     #[arg(long, value_name = "N")]
     chunk: Option<NonZeroUsize>,
     #[command(flatten)]

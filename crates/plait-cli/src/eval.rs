@@ -49,8 +49,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let reference_setup = reference.as_ref().map(|reference| {
         let sizes = (model.vocabulary(), reference.vocabulary());
         ensure!(sizes.0 == sizes.1, Error::DifferentVocabularies(sizes.0, sizes.1));
-        let memory = Some(setup.spare_bytes());
-        load::fit(reference, &Options { exact: true, cache: None, memory, ..options })
+        load::fit(reference, &Options { exact: true, cache: None, ..options.beside(&setup) })
     });
     let reference_setup = reference_setup.transpose()?;
 

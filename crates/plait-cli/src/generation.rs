@@ -55,7 +55,7 @@ impl GenerationArguments {
             Setup::new(&draft, &Options { context, ..options.clone() })
         });
         let draft = draft.transpose()?;
-        options.memory = draft.as_ref().map(Setup::spare_bytes);
+        options = draft.iter().fold(options, Options::beside);
         if keeps_checkpoints {
             options.checkpoint_bytes = self.cache_memory.map(|size| size.0 as usize);
         }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use plait_engine::{Model, Setup, hub};
 
 use crate::{
+    devices,
     load::ModelArguments,
     terminal::{self, note, row, size},
 };
@@ -36,11 +37,14 @@ pub fn describe(arguments: &ModelArguments) -> Result<()> {
     let (total, available) = (size(setup.total_bytes()), size(setup.available_bytes()));
     rows.extend([
         row![],
+        row!["device", devices::describe(&setup)],
         row!["memory", format!("for a context of {context} tokens, cached in {cache}")],
         row!["  weights, buffers", format!("{}{streamed}", size(setup.weight_bytes()))],
         row!["  state", size(setup.state_bytes(context))],
         row!["  total", format!("{total}, which {verdict} in the {available} available")],
     ]);
+    rows.extend(devices::describe_hosted(&setup).map(|hosted| row!["on the CPU", hosted]));
+    setup.notes().iter().for_each(|text| note(format_args!("note: {text}")));
     Ok(terminal::print_table(&rows)?)
 }
 

@@ -3,10 +3,14 @@
 use std::{cell::LazyCell, env, panic, path::PathBuf, thread};
 
 use anyhow::{Result, anyhow};
+use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use plait_engine::{CacheFormat, Device, Engine, Format, Model, Options, Setup, hub};
 
-use crate::terminal::{self, note};
+use crate::{
+    cache, devices,
+    terminal::{self, note},
+};
 
 #[derive(Args)]
 pub struct ModelArguments {
@@ -23,9 +27,12 @@ pub struct ModelArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Engine")]
 pub struct EngineArguments {
-    /// What computes: auto or cpu
-    #[arg(long, default_value = "auto")]
+    /// What computes: auto, cpu, cuda, vulkan or metal
+    #[arg(long, default_value = "auto", env = "PLAIT_DEVICE")]
     device: Device,
+    /// The most of a GPU's memory to use, such as 6GB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = cache::size)]
+    gpu_memory: Option<ByteSize>,
     /// How many threads compute [default: one for each physical core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -74,6 +81,8 @@ impl EngineArguments {
         let instructions = instructions.map(|name| name.parse()).transpose();
         Ok(Options {
             device: self.device,
+            gpu_memory: self.gpu_memory.map(|size| size.0 as usize),
+            kernel_cache: cache::KERNELS.get().cloned(),
             threads: self.threads,
             context: self.context,
             exact: self.exact,
@@ -105,11 +114,21 @@ pub fn fetch(model: &str) -> Result<PathBuf> {
 
 /// Fits a model to the machine, and tells the user of each compromise.
 pub fn fit(model: &Model, options: &Options) -> Result<Setup> {
-    let setup = Setup::new(model, options)?;
+    let setup = Setup::closest(model, options)?;
+    setup.notes().iter().for_each(|text| note(format_args!("note: {text}")));
+    setup.check_memory()?;
+    if options.device != Device::Cpu {
+        note(format_args!("device: {}", devices::describe(&setup)));
+    }
+    if let Some(hosted) = devices::describe_hosted(&setup) {
+        let available = terminal::size(setup.available_bytes());
+        note(format_args!("note: the GPU has {available}, so these are on the CPU: {hosted}"));
+    }
     let (context, own) = (setup.context(), model.context());
     if setup.streams_experts() {
         let available = terminal::size(setup.available_bytes());
-        note(format_args!("note: the experts do not fit in {available}, and stream from disk"));
+        let place = if setup.gpu().is_some() { "main memory" } else { &available };
+        note(format_args!("note: the experts do not fit in {place}, and stream from disk"));
     }
     if context > own {
         note(format_args!("note: a context of {context} is more than the model's own, {own}"));

@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod capture;
 mod chat;
+mod devices;
 mod eval;
 mod generation;
 mod info;
@@ -18,7 +19,7 @@ mod terminal;
 
 use std::{io, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// Runs language models.
 #[derive(Parser)]
@@ -40,12 +41,16 @@ enum Command {
     Info(load::ModelArguments),
     /// Show the downloaded models
     List(load::EngineArguments),
-    /// Show or clear the states that are kept on disk
+    /// Show the devices that can compute, and what is missing for others
+    Devices,
+    /// Show or clear the states and GPU kernels that are kept on disk
     Cache(cache::Command),
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let matches = Command::command().get_matches();
+    cache::place_kernels(&matches);
+    let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Run(arguments) => run::main(&arguments),
         Command::Serve(arguments) => serve::main(&arguments),
         Command::Launch(arguments) => match launch::main(&arguments) {
@@ -57,6 +62,7 @@ fn main() -> ExitCode {
         Command::Eval(arguments) => eval::main(&arguments),
         Command::Info(arguments) => info::describe(&arguments),
         Command::List(_) => info::list(),
+        Command::Devices => devices::main(),
         Command::Cache(command) => cache::main(&command),
     };
     match result {

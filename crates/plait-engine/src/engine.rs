@@ -31,11 +31,10 @@ pub struct MemoryUse {
 
 impl Engine {
     /// Packs the weights, which is the slow part of loading. It speculates without a draft model,
-    /// and writes nothing to disk.
+    /// and keeps no state on disk.
     pub fn new(setup: Setup) -> Result<Self> {
-        setup.check_memory()?;
         Ok(Self {
-            program: plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?,
+            program: setup.compile()?,
             checkpoints: Checkpoints::new(&setup),
             speculator: Speculator::new(Speculation::Auto, None, &setup)?,
             jobs: Vec::new(),

@@ -2,13 +2,19 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
+use crate::Device;
+
 /// Why a model could not be loaded or run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages describe the variants")]
 pub enum Error {
-    #[error("this build of plait cannot run on `{0}`; its devices are auto and cpu")]
+    #[error("there is no device `{0}`; choose auto, cpu, cuda, vulkan or metal")]
     UnknownDevice(String),
+    #[error("there is no {device} device{}", notes.iter().map(|note| format!("; {note}")).collect::<String>())]
+    NoGpu { device: Device, notes: Vec<String> },
+    #[error("{gpu} failed its first test, with the driver {driver}: {problem}")]
+    UnsoundGpu { gpu: String, driver: String, problem: String },
     #[error("{name} must be {expected}, not {value}")]
     OutOfRange { name: &'static str, expected: String, value: String },
     #[error(
@@ -17,6 +23,29 @@ pub enum Error {
         path.display(), size(*weights), size(*state), size(*available)
     )]
     TooLarge { path: PathBuf, weights: usize, state: usize, context: usize, available: usize },
+    #[error(
+        "{} does not fit on {gpu}, even with its matrices on the CPU: it needs {} for buffers and \
+         {} for a context of {context} tokens, and {} is available",
+        path.display(), size(*weights), size(*state), size(*available)
+    )]
+    TooLargeForGpu {
+        path: PathBuf,
+        gpu: String,
+        weights: usize,
+        state: usize,
+        context: usize,
+        available: usize,
+    },
+    #[error(
+        "{} does not fit in memory: it needs {} for what {gpu} has no room for, and {} is available",
+        path.display(), size(*hosted), size(*available)
+    )]
+    TooLargeForBoth { path: PathBuf, gpu: String, hosted: usize, available: usize },
+    #[error(
+        "{gpu} can hold {} of state, but checkpoints and a context of {context} tokens need {}",
+        size(*limit), size(*state)
+    )]
+    StateLimit { gpu: String, state: usize, context: usize, limit: usize },
     #[error(
         "a budget of {} for checkpoints does not fit: the weights and buffers take {} of the {} \
          that is available",

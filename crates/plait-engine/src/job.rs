@@ -11,7 +11,7 @@ use crate::{
     checkpoints::{Marks, Odds},
     draft::{Slot, Speculator},
     error::require,
-    logits,
+    logits::{self, Logits},
 };
 
 /// The most alternatives that a token comes with.
@@ -147,7 +147,7 @@ impl Job {
     }
 
     /// Whether choosing a token, or telling of it, takes more than [`Sampling`](crate::Sampling)'s
-    /// filters and draw, so that a device has to send every logit.
+    /// filters and draw.
     pub fn needs_whole_row(&self) -> bool {
         self.wants_logits
             || self.logprobs.is_some()
@@ -193,10 +193,10 @@ impl Job {
 
     /// Samples from the first row of `logits`, and on through the draft for as long as it guessed
     /// the token that is sampled. Gives the last row that it used.
-    pub fn verify(&mut self, logits: &[f32], setup: &Setup, tell: Listener) -> Result<usize> {
+    pub fn verify(&mut self, logits: Logits, setup: &Setup, tell: Listener) -> Result<usize> {
         let mut node = 0;
         while self.usage.generated < self.limit.0 {
-            let row = &logits[node * setup.vocabulary..][..setup.vocabulary];
+            let row = logits.rows(node..node + 1, setup.vocabulary);
             let token = self.choose(row, setup, tell)?;
             if self.outcome.is_some() {
                 return Ok(node);
@@ -215,14 +215,14 @@ impl Job {
     }
 
     /// Adds a token to the reply, which may end it.
-    fn choose(&mut self, logits: &[f32], setup: &Setup, tell: Listener) -> Result<u32> {
+    fn choose(&mut self, logits: Logits, setup: &Setup, tell: Listener) -> Result<u32> {
         setup.check_logits(logits, self.tokens.len())?;
         let forced = self.forced.get(self.usage.generated).copied();
         let token =
             self.sampler.choose(forced, self.grammar.as_mut(), logits, self.tokens.len())?;
         self.tokens.push(token);
         self.usage.generated += 1;
-        let logits = if self.needs_whole_row() { logits } else { &[] };
+        let logits = if self.needs_whole_row() { logits.values } else { &[] };
         let logprobs = self.logprobs.as_mut().map(|(count, top)| {
             let chosen = logits[token as usize] - logits::likeliest(logits, *count, top);
             Logprobs { chosen, top }

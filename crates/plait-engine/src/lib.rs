@@ -10,6 +10,7 @@
 //! ```
 
 mod checkpoints;
+mod device;
 pub mod disk;
 pub mod draft;
 mod engine;
@@ -28,6 +29,7 @@ mod setup;
 mod work;
 
 pub use checkpoints::Miss;
+pub use device::{Device, Gpu, Survey};
 pub use disk::DiskOptions;
 pub use draft::Speculation;
 pub use engine::{Engine, MemoryUse};
@@ -47,5 +49,5 @@ pub use reply::Reply;
 pub use request::{Event, Finish, Logprobs, Request, RequestId, Usage};
 pub use sampler::{Sampler, Sampling};
 pub use sequence::Sequence;
-pub use setup::{Device, Options, Setup};
+pub use setup::{Options, Setup};
 pub use work::Work;

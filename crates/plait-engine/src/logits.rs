@@ -1,6 +1,47 @@
 //! Passes over a row of logits, written so that the compiler turns them into vector code. No draw
 //! uses the system's maths library, so a seed gives the same tokens on every machine.
 
+use std::ops::Range;
+
+use plait_plan::{PEAK_RUN, Program};
+
+/// Rows of logits, and their [`Program::peaks`] if the backend found them.
+#[derive(Clone, Copy)]
+pub(crate) struct Logits<'a> {
+    pub values: &'a [f32],
+    pub peaks: Option<&'a [f32]>,
+}
+
+impl<'a> From<&'a [f32]> for Logits<'a> {
+    fn from(values: &'a [f32]) -> Self {
+        Self { values, peaks: None }
+    }
+}
+
+impl<'a> Logits<'a> {
+    /// Those of the last step.
+    pub fn of(program: &'a dyn Program) -> Self {
+        Self { values: program.output(0), peaks: program.peaks() }
+    }
+
+    pub fn rows(self, rows: Range<usize>, vocabulary: usize) -> Self {
+        let cut = |all: &'a [f32], width: usize| &all[rows.start * width..rows.end * width];
+        let peaks = self.peaks.map(|peaks| cut(peaks, vocabulary.div_ceil(PEAK_RUN)));
+        Self { values: cut(self.values, vocabulary), peaks }
+    }
+
+    pub fn are_finite(self) -> bool {
+        all_finite(self.peaks.unwrap_or(self.values))
+    }
+
+    /// In a single row, the first of the highest.
+    pub fn best(self) -> usize {
+        let Some(peaks) = self.peaks else { return best(self.values) };
+        let start = best(peaks) * PEAK_RUN;
+        start + best(&self.values[start..self.values.len().min(start + PEAK_RUN)])
+    }
+}
+
 const LANES: usize = 16;
 
 /// Folds in independent lanes, and then folds those with `merge`.

@@ -9,10 +9,14 @@ use plait_text::SamplingDefaults;
 use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use self::penalties::Penalties;
-use crate::{Grammar, Model, Result, error::require, logits};
+use crate::{
+    Grammar, Model, Result,
+    error::require,
+    logits::{self, Logits},
+};
 
 /// Logits are weighed or skipped in blocks of this many.
-const BLOCK: usize = 128;
+const BLOCK: usize = plait_plan::PEAK_RUN;
 /// A million tokens this many nats below the best are together drawn once in ten million times.
 const NEGLIGIBLE: f32 = 30.0;
 
@@ -147,7 +151,7 @@ impl Sampler {
 
     /// The token at `position`, from a row of finite logits.
     pub fn sample(&mut self, logits: &[f32], position: usize) -> u32 {
-        let token = self.draw(logits, position);
+        let token = self.draw(logits.into(), position);
         self.count(token)
     }
 
@@ -159,28 +163,28 @@ impl Sampler {
         &mut self,
         forced: Option<u32>,
         grammar: Option<&mut Grammar>,
-        logits: &[f32],
+        logits: Logits,
         position: usize,
     ) -> Result<u32> {
         let mut token = forced.unwrap_or(std::hint::black_box(self.draw(logits, position)));
         if let Some(grammar) = grammar {
             if forced.is_none() && !grammar.allows(token)? {
-                self.adjust(logits);
+                self.adjust(logits.values);
                 grammar.mask(&mut self.adjusted)?;
                 let independent = Sampling { seed: !self.sampling.seed, ..self.sampling };
-                token = self.draw.choose(&self.adjusted, &independent, position);
+                token = self.draw.choose(self.adjusted[..].into(), &independent, position);
             }
             grammar.accept(token)?;
         }
         Ok(self.count(token))
     }
 
-    fn draw(&mut self, logits: &[f32], position: usize) -> u32 {
+    fn draw(&mut self, logits: Logits, position: usize) -> u32 {
         if !self.adjusts() {
             return self.draw.choose(logits, &self.sampling, position);
         }
-        self.adjust(logits);
-        self.draw.choose(&self.adjusted, &self.sampling, position)
+        self.adjust(logits.values);
+        self.draw.choose(self.adjusted[..].into(), &self.sampling, position)
     }
 
     fn adjust(&mut self, logits: &[f32]) {
@@ -232,16 +236,16 @@ impl Draw {
         }
     }
 
-    fn choose(&mut self, logits: &[f32], sampling: &Sampling, position: usize) -> u32 {
+    fn choose(&mut self, logits: Logits, sampling: &Sampling, position: usize) -> u32 {
         let token = if sampling.temperature < f32::MIN_POSITIVE || sampling.top_k == 1 {
-            logits::best(logits)
+            logits.best()
         } else {
             self.token(logits, sampling, chance(sampling.seed, position))
         };
         token as u32
     }
 
-    fn token(&mut self, logits: &[f32], sampling: &Sampling, chance: f64) -> usize {
+    fn token(&mut self, logits: Logits, sampling: &Sampling, chance: f64) -> usize {
         let Sampling { top_k, top_p, min_p, .. } = *sampling;
         let mut least = self.weigh(logits, sampling);
         if top_k > 0 && self.gather(least) > top_k {
@@ -258,9 +262,13 @@ impl Draw {
     }
 
     /// Weighs the blocks that matter, and returns a weight below which no token does.
-    fn weigh(&mut self, logits: &[f32], sampling: &Sampling) -> f32 {
+    fn weigh(&mut self, logits: Logits, sampling: &Sampling) -> f32 {
         self.peaks.clear();
-        self.peaks.extend(logits.chunks(BLOCK).map(logits::peak));
+        let Logits { values: logits, peaks } = logits;
+        match peaks {
+            Some(peaks) => self.peaks.extend(peaks),
+            None => self.peaks.extend(logits.chunks(BLOCK).map(logits::peak)),
+        }
         let (peak, coldness) = (logits::peak(&self.peaks), sampling.temperature.recip());
         let weight = |logit: f32| logits::exp((logit - peak) * coldness);
         let mut least = logits::exp(-NEGLIGIBLE);

@@ -13,12 +13,13 @@ use crate::{
     Engine, Error, Event, Finish, RequestId, Result,
     checkpoints::{Marks, Odds, WORTH_A_STOP, fork_at},
     job::{Job, Listener, Turn},
-    logits,
+    logits::Logits,
     setup::MOST_RUNNING,
 };
 
 /// The most prompt tokens in a step while others are waiting for their next token.
 const PREFILL_BESIDE_DECODE: usize = 32;
+const PREFILL_BESIDE_DECODE_ON_GPU: usize = 512;
 
 impl Engine {
     /// Computes one step for all requests together, and tells `listener` what came of it. Returns
@@ -136,7 +137,12 @@ impl Engine {
         }
         let mut left = self.setup.step_rows() - decoding;
         if decoding > 0 {
-            left = left.min(PREFILL_BESIDE_DECODE);
+            let is_fast = self.setup.multiplies_on_gpu();
+            left = left.min(if is_fast {
+                PREFILL_BESIDE_DECODE_ON_GPU
+            } else {
+                PREFILL_BESIDE_DECODE
+            });
         }
         // The second round hands out what short prompts did not need.
         for share in [left / reading.max(1), left] {
@@ -206,14 +212,12 @@ impl Engine {
     fn take_turn(&mut self, index: usize, first_row: usize, tell: Listener) -> Result<()> {
         let (job, program) = (&mut self.jobs[index], &mut *self.program);
         let Turn { rows: 1.., wanted, drafts, proposed, keeps } = job.turn else { return Ok(()) };
-        let vocabulary = self.setup.vocabulary;
-        let logits = &program.output(0)[first_row * vocabulary..][..wanted * vocabulary];
+        let logits = Logits::of(program).rows(first_row..first_row + wanted, self.setup.vocabulary);
         job.count();
         let unread = job.tokens.len() - job.position();
         if unread > 0 && !drafts {
             tell(job.id, Event::Reading(unread));
-            if let (Some(odds), Some(state), true) = (keeps, &job.state, logits::all_finite(logits))
-            {
+            if let (Some(odds), Some(state), true) = (keeps, &job.state, logits.are_finite()) {
                 self.checkpoints.keep(&job.tokens, state, odds, program)?;
             }
             return Ok(());
@@ -241,7 +245,7 @@ impl Engine {
                 // Its last step gave no logits to judge it by.
                 _ => {
                     program.step(&mut [Span::new(&mut state, &job.tokens[position..][..1], 1)])?;
-                    logits::all_finite(program.output(0))
+                    Logits::of(program).are_finite()
                 }
             };
             if is_sound {

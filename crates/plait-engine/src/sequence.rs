@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use plait_plan::{Span, State};
 
-use crate::{Engine, Result, checkpoints::Odds, error::require};
+use crate::{Engine, Result, checkpoints::Odds, error::require, logits::Logits};
 
 /// The states of an engine's dropped sequences, whose memory only its program can take back.
 #[derive(Debug, Default)]
@@ -74,7 +74,7 @@ impl Engine {
         if wanted == 0 {
             return Ok(&[]);
         }
-        self.setup.check_logits(program.output(0), sequence.tokens.len())?;
+        self.setup.check_logits(Logits::of(program), sequence.tokens.len())?;
         sequence.is_sound = true;
         Ok(program.output(0))
     }

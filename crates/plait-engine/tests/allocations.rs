@@ -3,7 +3,7 @@
 
 use std::{alloc::System, env, path::Path, sync::Arc};
 
-use plait_engine::{CacheFormat, Engine, Format, Model, Options, Request, Sampling, Setup};
+use plait_engine::{CacheFormat, Device, Engine, Format, Model, Options, Request, Sampling, Setup};
 use plait_plan::PAGE_ENTRIES;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -31,7 +31,7 @@ fn main() {
     let folders = fixtures.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut drafted = 0;
     for path in folders.filter(|path| path.is_dir()) {
-        let options = Options { threads: Some(2), ..Options::default() };
+        let options = Options { threads: Some(2), device: Device::Cpu, ..Options::default() };
         let model = Model::open(&path).unwrap();
         drafted += decode(&model, &options, Sampling::GREEDY);
         drafted += decode(&model, &Options { exact: true, ..options.clone() }, sampled);

@@ -27,7 +27,7 @@ pub struct Served {
 /// What model lists show.
 pub(crate) struct Facts {
     /// Without spaces or dots, since it is used in keys.
-pub family: String,
+    pub family: String,
     pub container: String,
     pub parameters: usize,
     /// The format that most weights have.

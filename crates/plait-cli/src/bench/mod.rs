@@ -1,5 +1,7 @@
 //! `plait bench`, which measures as `llama-bench` and `llama-batched-bench` do.
 
+mod case;
+mod fit;
 mod report;
 
 use std::{
@@ -10,33 +12,31 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::Args;
 use plait_engine::{
-    Engine, Event, Model, Options, Recipe, Request, Sequence, Speculation, Stage, StageTimes, Work,
+    Engine, Event, Model, Recipe, Request, Sequence, Speculation, Stage, StageTimes, Work,
 };
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
+use self::{case::Case, fit::Layers};
 use crate::load::{self, ModelArguments};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Tokens to prefill; 0 skips that part
-    #[arg(long, value_name = "N", default_value_t = 512)]
-    prompt: usize,
-    /// Tokens to decode; 0 skips that part
-    #[arg(long, value_name = "N", default_value_t = 128)]
-    generate: usize,
-    /// Tokens already in the context when each part starts
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    depth: usize,
-    /// Run N sequences at once, each decoding after its own prompt; speeds are their total
-    #[arg(long, value_name = "N")]
-    sequences: Option<NonZeroUsize>,
+    #[command(flatten)]
+    only: Case,
+    /// Time this, such as generate=64,depth=8192; sizes not named are 0. Repeat it for more cases
+    #[arg(long = "case", value_name = "SIZES")]
+    #[arg(conflicts_with_all = ["prompt", "generate", "depth", "sequences"])]
+    cases: Vec<Case>,
     /// How many times to run each part
     #[arg(long, value_name = "N", default_value = "3")]
     repetitions: NonZeroUsize,
     /// Use random weights in this format, such as q4_k_m; MODEL may then be a bare config.json
     #[arg(long, value_name = "FORMAT")]
     random: Option<Recipe>,
-    /// Print one JSON object
+    /// With --random, run only the first N layers, or as many as fit on the device
+    #[arg(long, value_name = "N|fit", requires = "random")]
+    layers: Option<Layers>,
+    /// Print one JSON object, or with --case a list of them
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -57,48 +57,27 @@ struct Part {
     work: [Work; Stage::ALL.len()],
 }
 
+/// A case, and the timings of its prefill and its decode.
+type Timed = (Case, [Option<Part>; 2]);
+
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let &Arguments { prompt, generate, depth, .. } = arguments;
-    ensure!(prompt > 0 || generate > 0, "--prompt and --generate are both 0");
+    let cases = if arguments.cases.is_empty() { &[arguments.only][..] } else { &arguments.cases };
+    let has_work = |case: &Case| case.prompt > 0 || case.generate > 0;
+    ensure!(cases.iter().all(has_work), "--prompt and --generate are both 0");
     let path = load::fetch(&arguments.model.model)?;
     let start = Instant::now();
-    let model = match arguments.random {
-        Some(recipe) => Model::random(path, recipe)?,
-        None => Model::open(path)?,
-    };
-    let model = arguments.model.quantized(model)?;
-    let sequences = arguments.sequences.map_or(1, NonZeroUsize::get);
-    let lead = if arguments.sequences.is_some() { prompt } else { 0 };
-    let needed = depth.saturating_add(prompt.max(lead.saturating_add(generate)));
-    let options = arguments.model.engine.options()?;
-    let context = options.context.unwrap_or(needed);
-    ensure!(needed <= context, "the run needs {needed} tokens, more than the context of {context}");
-    let options = Options {
-        // The last token that is sampled takes a place too.
-        context: Some(context.max(needed.saturating_add(1))),
-        sequences: Some(sequences.saturating_mul(if depth + lead > 0 { 2 } else { 1 })),
-        ..options
-    };
-    let setup = load::fit(&model, &options)?;
-    let most = setup.most_running();
+    let (model, setup) = fit::model(arguments, &path, cases)?;
+    let (sequences, most) =
+        (cases.iter().map(Case::width).max().unwrap_or(1), setup.most_running());
     ensure!(sequences <= most, "--sequences is {sequences}, but at most {most} run at once");
     let mut engine = Engine::new(setup)?;
     engine.speculate(Speculation::Off, None)?;
     let load = start.elapsed();
 
-    let mut starts: Vec<_> = (0..sequences).map(|_| engine.sequence()).collect();
-    let random = Xoshiro256PlusPlus::seed_from_u64(0);
-    let mut bench = Bench { model: &model, engine, random };
-    // A first pass touches every buffer.
-    let first_step = bench.engine.setup().step_rows().div_ceil(sequences);
-    bench.measure(&starts, Shape::prefill(prompt.min(first_step)), 1)?;
-    bench.measure(&starts, Shape::decode(generate.min(1)), 1)?;
-    let repetitions = arguments.repetitions.get();
-    bench.fill(&mut starts, depth)?;
-    let prefill = bench.measure(&starts, Shape::prefill(prompt), repetitions)?;
-    bench.fill(&mut starts, if generate > 0 { lead } else { 0 })?;
-    let decode = bench.measure(&starts, Shape::decode(generate), repetitions)?;
-    Ok(report::print(arguments, bench.engine.setup(), load, [prefill, decode])?)
+    let (random, repetitions) = (Xoshiro256PlusPlus::seed_from_u64(0), arguments.repetitions.get());
+    let mut bench = Bench { model: &model, engine, random, repetitions };
+    let timed = cases.iter().map(|&case| bench.run(case)).collect::<Result<Vec<_>>>()?;
+    Ok(report::print(arguments, &model, bench.engine.setup(), load, &timed)?)
 }
 
 /// What each sequence does in a timed part: it reads `at_once` tokens and samples, so many times.
@@ -122,9 +101,25 @@ struct Bench<'a> {
     model: &'a Model,
     engine: Engine,
     random: Xoshiro256PlusPlus,
+    repetitions: usize,
 }
 
 impl Bench<'_> {
+    fn run(&mut self, case: Case) -> Result<Timed> {
+        let mut starts: Vec<_> = (0..case.width()).map(|_| self.engine.sequence()).collect();
+        self.fill(&mut starts, case.depth)?;
+        let prefill = self.measure(&starts, Shape::prefill(case.prompt))?;
+        self.fill(&mut starts, if case.generate > 0 { case.lead() } else { 0 })?;
+        Ok((case, [prefill, self.measure(&starts, Shape::decode(case.generate))?]))
+    }
+
+    /// On the CPU, one step touches every buffer. A GPU compiles each kind of step as it comes.
+    fn warm_up(&mut self, starts: &[Sequence], shape: Shape) -> Result<()> {
+        let setup = self.engine.setup();
+        let one_step = Shape::prefill(shape.at_once.min(setup.step_rows().div_ceil(starts.len())));
+        self.time(starts, if setup.gpu().is_some() { shape } else { one_step }).map(drop)
+    }
+
     fn draw(&mut self, tokens: usize) -> Vec<u32> {
         let vocabulary = self.model.plan().vocabulary() as u32;
         (0..tokens).map(|_| self.random.random_range(0..vocabulary)).collect()
@@ -139,18 +134,15 @@ impl Bench<'_> {
     }
 
     /// Times each repetition from its own copies of `starts`.
-    fn measure(
-        &mut self,
-        starts: &[Sequence],
-        shape: Shape,
-        repetitions: usize,
-    ) -> Result<Option<Part>> {
+    fn measure(&mut self, starts: &[Sequence], shape: Shape) -> Result<Option<Part>> {
         let tokens = starts.len() * shape.at_once * shape.samples;
         if tokens == 0 {
             return Ok(None);
         }
+        self.warm_up(starts, shape)?;
         self.engine.take_times();
-        let times = (0..repetitions).map(|_| self.time(starts, shape)).collect::<Result<_>>()?;
+        let times =
+            (0..self.repetitions).map(|_| self.time(starts, shape)).collect::<Result<_>>()?;
         let work = |stage| self.work(stage, starts.len(), shape.at_once) * shape.samples;
         let (work, depth) = (Stage::ALL.map(work), starts[0].tokens().len());
         Ok(Some(Part { tokens, depth, times, stages: self.engine.take_times(), work }))

@@ -2,11 +2,14 @@
 
 use std::{fs, io, time::Duration};
 
-use plait_engine::{Setup, Stage, Work};
+use plait_engine::{Model, Setup, Stage, Work};
 use serde_json::{Map, Value, json};
 
-use super::{Arguments, Part};
-use crate::terminal::{self, row};
+use super::{Arguments, Part, Timed};
+use crate::{
+    devices,
+    terminal::{self, row},
+};
 
 const PARTS: [&str; 2] = ["prefill", "decode"];
 
@@ -36,6 +39,11 @@ impl Part {
         let mean = speeds.clone().sum::<f64>() / count;
         let squares: f64 = speeds.map(|speed| (speed - mean).powi(2)).sum();
         (mean, (squares / (count - 1.0).max(1.0)).sqrt())
+    }
+
+    /// Vulkan and Metal do not time stages.
+    fn has_stages(&self) -> bool {
+        self.stages.iter().any(|time| !time.is_zero())
     }
 
     fn rates(&self, stage: Option<Stage>) -> Rates {
@@ -68,27 +76,50 @@ fn peak_memory() -> Option<usize> {
 
 pub(super) fn print(
     arguments: &Arguments,
+    model: &Model,
     setup: &Setup,
     load: Duration,
-    parts: [Option<Part>; 2],
+    timed: &[Timed],
 ) -> io::Result<()> {
     if arguments.json {
-        return terminal::print_json(&object(arguments, setup, load, &parts));
+        let shared = json!({
+            "model": arguments.model.model,
+            "layers": model.layers().len(),
+            "device": setup.device().to_string(),
+            "gpu": setup.gpu().map(|gpu| &gpu.name),
+            "hosted": setup.hosted(),
+            "threads": setup.threads(),
+            "instructions": setup.instructions().to_string(),
+            "repetitions": arguments.repetitions,
+            "load_seconds": load.as_secs_f64(),
+            "peak_memory_bytes": peak_memory(),
+            "gpu_memory_bytes": setup.gpu().map(|_| setup.total_bytes()),
+        });
+        let all: Value = timed.iter().map(|timed| object(shared.clone(), timed)).collect();
+        return terminal::print_json(if arguments.cases.is_empty() { &all[0] } else { &all });
     }
-    let mut rows = vec![
-        row!["model", arguments.model.model],
-        row!["device", format!("cpu, {} threads, {}", setup.threads(), setup.instructions())],
-        row!["loaded in", format!("{:.2} s", load.as_secs_f64())],
-    ];
-    rows.extend(arguments.sequences.map(|sequences| row!["sequences", sequences]));
+    let mut rows = vec![row!["model", arguments.model.model]];
+    rows.extend(arguments.layers.map(|_| row!["layers", model.layers().len()]));
+    rows.push(row!["device", devices::describe(setup)]);
+    rows.extend(devices::describe_hosted(setup).map(|hosted| row!["on the CPU", hosted]));
+    rows.push(row!["loaded in", format!("{:.2} s", load.as_secs_f64())]);
     rows.extend(peak_memory().map(|peak| row!["peak memory", terminal::size(peak)]));
-    for (name, part) in PARTS.into_iter().zip(&parts) {
+    rows.extend(setup.gpu().map(|_| row!["GPU memory", terminal::size(setup.total_bytes())]));
+    rows.extend(timed.iter().flat_map(table));
+    terminal::print_table(&rows)
+}
+
+fn table((case, parts): &Timed) -> Vec<Vec<String>> {
+    let mut rows =
+        Vec::from_iter(case.sequences.into_iter().flat_map(|n| [row![], row!["sequences", n]]));
+    for (name, part) in PARTS.into_iter().zip(parts) {
         let Some(part) = part else { continue };
         let ((mean, spread), depth) = (part.speed(), part.depth);
         let speed =
             format!("{mean:.2} ± {spread:.2} tokens/s ({} tokens at depth {depth})", part.tokens);
         rows.extend([row![], row![name, speed], row!["", "ms/token", "share", "GOP/s", "GB/s"]]);
-        for stage in Stage::ALL.map(Some).into_iter().chain([None]) {
+        let stages = Stage::ALL.into_iter().filter(|_| part.has_stages());
+        for stage in stages.map(Some).chain([None]) {
             let Rates { milliseconds_per_token, share, gops, gbps } = part.rates(stage);
             let mut row = row![
                 format!("  {}", stage.map_or("all", stage_name)),
@@ -101,28 +132,14 @@ pub(super) fn print(
             rows.push(row);
         }
     }
-    terminal::print_table(&rows)
+    rows
 }
 
-fn object(
-    arguments: &Arguments,
-    setup: &Setup,
-    load: Duration,
-    parts: &[Option<Part>; 2],
-) -> Value {
-    let mut object = json!({
-        "model": arguments.model.model,
-        "device": "cpu",
-        "threads": setup.threads(),
-        "instructions": setup.instructions().to_string(),
-        "prompt": arguments.prompt,
-        "generate": arguments.generate,
-        "depth": arguments.depth,
-        "sequences": arguments.sequences.map_or(1, usize::from),
-        "repetitions": arguments.repetitions,
-        "load_seconds": load.as_secs_f64(),
-        "peak_memory_bytes": peak_memory(),
-    });
+fn object(mut object: Value, (case, parts): &Timed) -> Value {
+    let sizes = [case.prompt, case.generate, case.depth, case.width()];
+    for (key, size) in ["prompt", "generate", "depth", "sequences"].into_iter().zip(sizes) {
+        object[key] = size.into();
+    }
     for (name, part) in PARTS.into_iter().zip(parts) {
         let values = part.as_ref().map(|part| {
             let ((mean, spread), all) = (part.speed(), part.rates(None));
@@ -130,7 +147,7 @@ fn object(
                 let time = part.rates(Some(stage)).milliseconds_per_token;
                 (stage_name(stage).replace('-', "_"), time.into())
             });
-            let stages = Map::from_iter(stages).into();
+            let stages = part.has_stages().then(|| Map::from_iter(stages)).into();
             [mean.into(), spread.into(), all.gops.into(), all.gbps.into(), stages]
         });
         let keys = ["tps", "tps_stddev", "gops", "gbps", "stage_ms"];

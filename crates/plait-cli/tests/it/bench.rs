@@ -51,3 +51,35 @@ fn more_sequences_than_tokens_run_together() {
     let line = "bench @llama --sequences 40 --prompt 4 --generate 2 --repetitions 1 --json";
     assert_eq!(Desk::new().plait(line).json()["sequences"], 40);
 }
+
+#[test]
+fn several_cases_share_one_load() {
+    let desk = Desk::new();
+    let cases =
+        "--case prompt=9 --case generate=2,depth=300 --case sequences=8,prompt=4,generate=2";
+    let json = desk.plait(&format!("bench @qwen3_5 {cases} --json")).json();
+    let timed = |key: &str| [0, 1, 2].map(|case| json[case][key].is_number());
+    assert_eq!(
+        [timed("prefill_tps"), timed("decode_tps")],
+        [[true, false, true], [false, true, true]]
+    );
+    assert!(json[1]["depth"] == 300 && json[2]["sequences"] == 8, "{json}");
+    let table = desk.plait(&format!("bench @qwen3_5 {cases}")).succeeds().stdout;
+    assert!(table.contains("2 tokens at depth 300") && table.contains("16 tokens at depth 4"));
+    desk.plait("bench @llama --case size=3").refuses(&["`size`", "prompt"]);
+    desk.plait("bench @llama --case depth=3").refuses(&["both 0"]);
+    desk.plait("bench @llama --case prompt=3 --depth 2").refuses(&["--depth"]);
+}
+
+#[test]
+fn a_random_model_runs_with_only_its_first_layers() {
+    let desk = Desk::new();
+    for family in ["deepseek_v4", "glm_moe_dsa"] {
+        let line =
+            format!("bench @{family}/config.json --random iq2_xxs+q8_0 --case prompt=2 --json");
+        let layers = |flag: &str| desk.plait(&format!("{line}{flag}")).json()[0]["layers"].clone();
+        assert!(layers(" --layers 1") == 1 && layers("") != 1);
+        assert_eq!(layers(" --layers fit"), layers(""));
+    }
+    desk.plait("bench @llama --layers 1").refuses(&["--random"]);
+}

@@ -4,6 +4,7 @@ mod bench;
 mod capture;
 #[cfg(unix)]
 mod chat;
+mod devices;
 mod eval;
 mod info;
 mod refusals;
@@ -29,7 +30,7 @@ fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures")
 }
 
-/// A scratch folder in which `plait` runs offline, with an empty model cache.
+/// A scratch folder in which `plait` runs offline and on the CPU, with an empty model cache.
 struct Desk(TempDir);
 
 impl Desk {
@@ -74,7 +75,7 @@ impl Desk {
             None => word.into(),
         }));
         command.current_dir(&self.0).env("HF_HUB_CACHE", self.path("hub"));
-        command.env("HF_HUB_OFFLINE", "1");
+        command.env("HF_HUB_OFFLINE", "1").env("PLAIT_DEVICE", "cpu");
         command
     }
 

@@ -78,7 +78,8 @@ fn logits_that_are_not_finite() {
 fn flags_out_of_range() {
     let desk = Desk::new();
     for (flags, words) in [
-        ("--device cuda", "cannot run on `cuda`"),
+        ("--device tpu", "no device `tpu`"),
+        ("--gpu-memory 6", "a unit"),
         ("--threads 0", "threads"),
         ("--threads 1000000", "1000000"),
         ("--context 0", "context"),

@@ -1,6 +1,6 @@
 //! Looking at and clearing a cache, without a model.
 
-use std::{cmp::Reverse, collections::BTreeMap, io, path::Path, time::SystemTime};
+use std::{cmp::Reverse, collections::BTreeMap, fs, io, path::Path, time::SystemTime};
 
 use super::{
     file,
@@ -16,8 +16,10 @@ use crate::Result;
 pub struct Contents {
     /// The most recently used first.
     pub models: Vec<CachedModel>,
-    /// The size of all of plait's files there.
+    /// The size of all of plait's files there, apart from kernels.
     pub bytes: u64,
+    /// The size of the compiled GPU kernels.
+    pub kernel_bytes: u64,
 }
 
 /// The states of one model under one set of options.
@@ -35,22 +37,27 @@ pub struct CachedModel {
     pub used: SystemTime,
 }
 
-/// Describes the cache in `folder`, which need not exist.
-pub fn list(folder: &Path) -> Result<Contents> {
-    within(folder, |folder| Ok(describe(&folder, &folder.scan(|_| true)?)))
+/// Describes the cache in `parent`, which need not exist.
+pub fn list(parent: &Path) -> Result<Contents> {
+    within(parent, |folder| {
+        Ok(describe(&folder, &folder.scan(|_| true)?, Folder::for_kernels(parent)?.bytes()?))
+    })
 }
 
-/// Removes the files that plait wrote in `folder`, and describes them.
-pub fn clear(folder: &Path) -> Result<Contents> {
-    within(folder, |folder| -> io::Result<_> {
+/// Removes the files that plait wrote in `parent`, and describes them.
+pub fn clear(parent: &Path) -> Result<Contents> {
+    within(parent, |folder| -> io::Result<_> {
         let _lock = folder.exists()?.then(|| folder.lock()).transpose()?;
-        let files = folder.scan(|_| true)?;
-        let contents = describe(&folder, &files);
+        let (files, kernels) = (folder.scan(|_| true)?, Folder::for_kernels(parent)?);
+        let contents = describe(&folder, &files, kernels.bytes()?);
+        if kernels.exists()? {
+            fs::remove_dir_all(kernels.path())?;
+        }
         files.iter().try_for_each(|file| folder.remove(&file.name)).map(|()| contents)
     })
 }
 
-fn describe(folder: &Folder, files: &[Stored]) -> Contents {
+fn describe(folder: &Folder, files: &[Stored], kernel_bytes: u64) -> Contents {
     let mut by_model = BTreeMap::<_, Vec<Stored>>::new();
     for file in files.iter().filter(|file| !file.name.partial) {
         by_model.entry(file.name.model).or_default().push(*file);
@@ -69,5 +76,5 @@ fn describe(folder: &Folder, files: &[Stored]) -> Contents {
     });
     let mut models: Vec<_> = models.collect();
     models.sort_by_key(|model| Reverse(model.used));
-    Contents { models, bytes: files.iter().map(|file| file.bytes).sum() }
+    Contents { models, bytes: files.iter().map(|file| file.bytes).sum(), kernel_bytes }
 }

@@ -49,14 +49,38 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+fn bytes_below(folder: &Path) -> io::Result<u64> {
+    let bytes = |entry: fs::DirEntry| match if_present(entry.metadata())? {
+        Some(metadata) if metadata.is_dir() => bytes_below(&entry.path()),
+        metadata => Ok(metadata.map_or(0, |metadata| metadata.len())),
+    };
+    folder.read_dir()?.map(|entry| bytes(entry?)).sum()
+}
+
 impl Folder {
     /// Each user has a folder of their own within `parent`, which may be open to all.
     pub fn within(parent: &Path) -> io::Result<Self> {
+        Self::named(parent, "states")
+    }
+
+    /// Compiled kernels are code that plait runs, so their folder is as private as that of states.
+    pub fn for_kernels(parent: &Path) -> io::Result<Self> {
+        Self::named(parent, "kernels")
+    }
+
+    fn named(parent: &Path, name: &str) -> io::Result<Self> {
         #[cfg(unix)]
-        let name = format!("states-{}", rustix::process::geteuid().as_raw());
-        #[cfg(not(unix))]
-        let name = "states";
+        let name = format!("{name}-{}", rustix::process::geteuid().as_raw());
         Ok(Self(std::path::absolute(parent)?.join(name)))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The size of everything in it.
+    pub fn bytes(&self) -> io::Result<u64> {
+        if self.exists()? { bytes_below(&self.0) } else { Ok(0) }
     }
 
     pub fn path_of(&self, name: &Name) -> PathBuf {
@@ -82,8 +106,8 @@ impl Folder {
         Ok(true)
     }
 
-    /// Makes the folder if need be, and opens the file that stands for it in [`Self::lock`].
-    pub fn prepare(&self) -> io::Result<File> {
+    /// Makes the folder if need be.
+    pub fn make(&self) -> io::Result<()> {
         if !self.exists()? {
             let mut builder = DirBuilder::new();
             #[cfg(unix)]
@@ -91,6 +115,12 @@ impl Folder {
             builder.recursive(true).create(&self.0)?;
             self.exists()?;
         }
+        Ok(())
+    }
+
+    /// Makes the folder if need be, and opens the file that stands for it in [`Self::lock`].
+    pub fn prepare(&self) -> io::Result<File> {
+        self.make()?;
         private_file().create(true).truncate(false).open(self.0.join("lock"))
     }
 

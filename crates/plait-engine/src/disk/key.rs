@@ -30,13 +30,10 @@ impl Ingredients {
     pub fn new(model: &Model, setup: &Setup) -> Self {
         // Without `..`, a new setting does not compile until it has been considered here.
         let Settings { exact, cache, context: _, max_rows: _ } = setup.settings;
-        let instructions = setup.instructions();
         let settings = format!(
-            "format {FORMAT_VERSION}, kernels {}, cpu {instructions}, bf16 {}, streamed {}, \
-             exact {exact}, cache {cache:?}, config {}",
+            "format {FORMAT_VERSION}, kernels {}, {}, exact {exact}, cache {cache:?}, config {}",
             env!("PLAIT_KERNEL_VERSION"),
-            instructions.has_bf16(),
-            setup.streams_experts(),
+            setup.arithmetic(),
             model.checkpoint().config(),
         );
         let plans = [&setup.plan].into_iter().chain(setup.plan.head());

@@ -33,7 +33,7 @@ use folder::{Folder, Stored};
 use forest::Forest;
 use key::Ingredients;
 use name::Id;
-use plait_plan::{Program, State, StateLayout};
+use plait_plan::{Program, State};
 use queue::{Job, Queued};
 pub use replays::ReplayFile;
 use worker::Worker;
@@ -112,6 +112,14 @@ fn within<T>(parent: &Path, action: impl FnOnce(Folder) -> io::Result<T>) -> Res
     result.map_err(|cause| Error::Disk { folder: parent.to_owned(), cause })
 }
 
+/// Makes the private folder for compiled kernels within a cache folder.
+pub(crate) fn kernel_folder(parent: &Path) -> Result<PathBuf> {
+    within(parent, |_| {
+        let folder = Folder::for_kernels(parent)?;
+        folder.make().map(|()| folder.path().to_owned())
+    })
+}
+
 impl Disk {
     /// Makes the folder if need be. Large weights that were never seen before are hashed in the
     /// background; until then, nothing is found and saves wait.
@@ -138,7 +146,7 @@ impl Disk {
             let worker = Worker {
                 shared: Arc::clone(&shared),
                 ingredients,
-                layout: StateLayout::new(&setup.plan, &setup.settings),
+                layout: setup.layout(),
                 label: path::absolute(model.path())?.display().to_string(),
                 work: work.iter().sum(),
             };

@@ -16,6 +16,8 @@ const OPENING: usize = 16;
 pub struct DraftModel {
     program: Box<dyn Program>,
     setup: Setup,
+    /// The most memory for state.
+    budget: usize,
     /// States and the tokens that they have read, the oldest first.
     kept: VecDeque<(State, Vec<u32>)>,
 }
@@ -40,9 +42,8 @@ fn check_vocabulary(draft: &Setup, main: &Setup) -> Result<()> {
 impl DraftModel {
     pub fn new(setup: Setup, main: &Setup) -> Result<Self> {
         check_vocabulary(&setup, main)?;
-        setup.check_memory()?;
-        let program = plait_cpu::compile(&setup.plan, &setup.settings, &setup.cpu)?;
-        Ok(Self { program, setup, kept: VecDeque::with_capacity(KEPT + 1) })
+        let (program, budget) = (setup.compile()?, setup.state_budget());
+        Ok(Self { program, setup, budget, kept: VecDeque::with_capacity(KEPT + 1) })
     }
 
     /// Whether its context and steps have room to guess after this many tokens.
@@ -75,9 +76,25 @@ impl DraftModel {
         while self.kept.len() > KEPT
             || (self.kept.len() > 2 && self.program.storage().1.used_bytes() > room)
         {
-            let (oldest, _) = self.kept.pop_front().expect("a checked length");
-            self.program.release(oldest).expect("a state of this program");
+            self.drop_oldest();
         }
+    }
+
+    fn drop_oldest(&mut self) -> bool {
+        let Some((oldest, _)) = self.kept.pop_front() else { return false };
+        self.program.release(oldest).expect("a state of this program");
+        true
+    }
+
+    /// Drops kept states until one can read `tokens` more, or says that it cannot.
+    fn make_room(&mut self, tokens: usize) -> bool {
+        let growth = self.program.storage().0.growth_bytes(tokens);
+        while self.program.storage().1.used_bytes() + growth > self.budget {
+            if !self.drop_oldest() {
+                return false;
+            }
+        }
+        true
     }
 
     /// Brings a request's state near enough to the end of `history` to guess, or says that it is
@@ -88,6 +105,10 @@ impl DraftModel {
         history: &[u32],
         prompt: usize,
     ) -> Result<bool> {
+        let unread = history.len().saturating_sub(state.as_ref().map_or(0, State::position));
+        if !self.make_room(unread.min(self.setup.step_rows())) {
+            return Ok(false);
+        }
         let state = match state {
             Some(state) => state,
             empty => empty.insert(self.resume(history)?),

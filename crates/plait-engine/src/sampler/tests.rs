@@ -74,6 +74,8 @@ proptest! {
             .collect();
         let prompt: Vec<u32> = (0..vocabulary as u32).step_by(3).collect();
         let mut sampler = Sampler::new(sampling, vocabulary, &prompt).unwrap();
+        let mut helped = Sampler::new(sampling, vocabulary, &prompt).unwrap();
+        let peaks: Vec<f32> = logits.chunks(BLOCK).map(logits::peak).collect();
         let mut reply = Vec::new();
         for position in 0..8 {
             let shares = naive(&logits, &sampling, &prompt, &reply);
@@ -81,6 +83,8 @@ proptest! {
             let start: f64 = shares[..token as usize].iter().sum();
             let (share, chance) = (shares[token as usize], chance(sampling.seed, position));
             prop_assert!(share > 0.0 && (start - 1e-5..start + share + 1e-5).contains(&chance));
+            let row = Logits { values: &logits, peaks: Some(&peaks) };
+            prop_assert_eq!(helped.choose(None, None, row, position).unwrap(), token);
             reply.push(token);
         }
     }
@@ -95,6 +99,22 @@ fn positions_and_seeds_draw_independently() {
         cells[quarter(seed, position + 1)][quarter(seed + 1, position)] += 1;
     }
     assert!(cells.as_flattened().iter().all(|count| (880..1120).contains(count)), "{cells:?}");
+}
+
+#[test]
+fn with_peaks_only_the_blocks_that_matter_are_read() {
+    // If the other blocks were read, they would win.
+    let mut values = [[50.0; BLOCK], [0.0; BLOCK], [f32::NAN; BLOCK]].concat().repeat(2);
+    values[4 * BLOCK + 7] = 9.0;
+    let both = Logits { values: &values, peaks: Some(&[0.0, 0.0, f32::NAN, -9.0, 9.0, -9.0]) };
+    let [first, second] = [0, 1].map(|row| both.rows(row..row + 1, 3 * BLOCK));
+    assert!(!first.are_finite() && second.are_finite());
+    for sampling in
+        [Sampling::GREEDY, Sampling { temperature: 1.0, min_p: 0.1, ..Sampling::GREEDY }]
+    {
+        let mut sampler = Sampler::new(sampling, 3 * BLOCK, &[]).unwrap();
+        assert_eq!(sampler.choose(None, None, second, 0).unwrap() as usize, BLOCK + 7);
+    }
 }
 
 #[test]

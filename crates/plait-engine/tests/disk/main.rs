@@ -18,7 +18,7 @@ use std::{
 
 use plait_cpu::CpuOptions;
 use plait_engine::{
-    Model, Options, Setup,
+    Device, Model, Options, Setup,
     disk::{self, Disk, DiskOptions},
 };
 use plait_plan::{Program, Settings, Span, State};
@@ -39,7 +39,7 @@ fn tokens(count: usize, seed: u64) -> Vec<u32> {
 }
 
 fn options() -> Options {
-    Options { threads: Some(1), context: Some(1024), ..Options::default() }
+    Options { threads: Some(1), context: Some(1024), device: Device::Cpu, ..Options::default() }
 }
 
 fn settings(setup: &Setup, options: &Options) -> Settings {

@@ -7,13 +7,13 @@ use serde_json::{Map, Value};
 
 use crate::{
     desk::{Desk, request},
-    every_model, model, noise,
+    every_model, model, noise, on_cpu,
 };
 
 #[test]
 fn chats_that_join_and_leave_at_different_times_get_their_own_replies() {
     for model in every_model() {
-        let mut desk = Desk::new(&model, &Options { step_rows: Some(32), ..Options::default() });
+        let mut desk = Desk::new(&model, &Options { step_rows: Some(32), ..on_cpu() });
         let ids = [0, 1, 2, 3, 4, 5].map(|chat| {
             let prompt = [noise(40, 99), noise(5 + 20 * chat, chat as u64)].concat();
             let id = desk.submit(request(&prompt, 45 - 7 * chat));
@@ -29,7 +29,7 @@ fn chats_that_join_and_leave_at_different_times_get_their_own_replies() {
 fn a_common_prefix_is_computed_once_even_without_checkpoints() {
     for model in every_model() {
         for checkpoint_bytes in [None, Some(0)] {
-            let mut desk = Desk::new(&model, &Options { checkpoint_bytes, ..Options::default() });
+            let mut desk = Desk::new(&model, &Options { checkpoint_bytes, ..on_cpu() });
             let [trunk, bough] = [noise(600, 0), noise(100, 1)];
             let tails =
                 [&[3; 20][..], &[&bough[..], &[4]].concat(), &[&bough[..], &[5, 5]].concat()];
@@ -42,7 +42,7 @@ fn a_common_prefix_is_computed_once_even_without_checkpoints() {
 
 #[test]
 fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
-    let mut desk = Desk::new(&model("qwen3_5"), &Options::default());
+    let mut desk = Desk::new(&model("qwen3_5"), &on_cpu());
     let talker = desk.submit(request(&noise(1, 0), 100));
     let long = desk.submit(request(&noise(3000, 1), 1));
     for step in 1..=10 {
@@ -60,7 +60,7 @@ fn a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt() {
 fn under_memory_pressure_requests_pause_and_resume() {
     let mut paused = 0;
     for model in every_model() {
-        let options = Options { context: Some(600), threads: Some(1), ..Options::default() };
+        let options = Options { context: Some(600), threads: Some(1), ..on_cpu() };
         let setup = Setup::new(&model, &options).unwrap();
         // Two fit at first, but if state grows, not to their ends. A twentieth is left free.
         let [early, late] = [128, 300].map(|tokens| 2 * setup.state_bytes(tokens));
@@ -78,7 +78,7 @@ fn under_memory_pressure_requests_pause_and_resume() {
 #[test]
 fn drafts_that_are_right_wrong_or_absent_change_no_token() {
     for model in every_model() {
-        let mut desk = Desk::new(&model, &Options::default());
+        let mut desk = Desk::new(&model, &on_cpu());
         let sampling = Sampling { temperature: 1.0, presence_penalty: 0.3, ..Sampling::GREEDY };
         let fresh = Request { sampling, ..request(&noise(40, 0), 60) };
         let (reply, first) = desk.answer(fresh.clone());
@@ -122,7 +122,7 @@ fn a_request_that_fails_harms_no_other_and_leaves_no_checkpoint() {
     for model in every_model() {
         let folder = tempfile::tempdir().unwrap();
         let Some(model) = poisoned(&model, POISON, folder.path()) else { continue };
-        let mut desk = Desk::new(&model, &Options { step_rows: Some(64), ..Options::default() });
+        let mut desk = Desk::new(&model, &Options { step_rows: Some(64), ..on_cpu() });
         let bad = [&noise(20, 0)[..], &[POISON], &noise(300, 1)].concat();
         let ids =
             [&noise(90, 2), &bad, &noise(200, 3)].map(|prompt| desk.submit(request(prompt, 4)));

@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use plait_engine::{
-    Chat, Conversation, End, Event, Message, Model, Options, OutputFormat, Request, Sampling,
+    Chat, Conversation, End, Event, Message, Model, OutputFormat, Request, Sampling,
     SamplingDefaults, Speculation, ToolChoice,
 };
 use serde_json::{Value, json};
 
-use crate::{desk::request, engine, fixtures, model, tokens};
+use crate::{desk::request, engine, fixtures, model, on_cpu, tokens};
 
 fn chat(model: &Model) -> Chat {
     Chat::load(model.checkpoint(), Arc::new(model.tokenizer().unwrap())).unwrap()
@@ -33,8 +33,7 @@ fn a_grammar_holds_whatever_else_is_in_the_step() {
         Conversation { tools, tool_choice: ToolChoice::Named("plan".into()), ..asked },
     ]
     .map(|conversation| chat.prepare(conversation).unwrap());
-    let (mut alone, mut busy) =
-        (engine(&model, &Options::default()), engine(&model, &Options::default()));
+    let (mut alone, mut busy) = (engine(&model, &on_cpu()), engine(&model, &on_cpu()));
     alone.speculate(Speculation::Off, None).unwrap();
     let (mut expected, mut requests) = (Vec::new(), Vec::new());
     for (turn, seed) in turns.iter().flat_map(|turn| (0..4).map(move |seed| (turn, seed))) {
@@ -76,7 +75,7 @@ fn a_grammar_holds_whatever_else_is_in_the_step() {
 
 #[test]
 fn a_bias_forces_or_bans_a_token() {
-    let mut engine = engine(&model("llama"), &Options::default());
+    let mut engine = engine(&model("llama"), &on_cpu());
     let mut answer = |logit_bias, temperature| {
         let sampling = Sampling { temperature, ..Sampling::GREEDY };
         let mut reply =
@@ -95,7 +94,7 @@ fn a_bias_forces_or_bans_a_token() {
 
 #[test]
 fn logprobs_are_the_models_own() {
-    let mut engine = engine(&model("llama"), &Options::default());
+    let mut engine = engine(&model("llama"), &on_cpu());
     let sampling = Sampling { temperature: 3.0, presence_penalty: 2.0, ..Sampling::GREEDY };
     let asked = Request { sampling, ..request(&tokens(9, 0), 10) };
     assert!(engine.submit(Request { logprobs: Some(21), ..asked.clone() }).is_err());
@@ -119,7 +118,7 @@ fn logprobs_are_the_models_own() {
 
 #[test]
 fn logits_that_nobody_wants_are_left_out() {
-    let mut engine = engine(&model("llama"), &Options::default());
+    let mut engine = engine(&model("llama"), &on_cpu());
     engine.submit(Request { wants_logits: false, ..request(&tokens(9, 0), 3) }).unwrap();
     let mut lengths = Vec::new();
     while engine.step(|_, event| {

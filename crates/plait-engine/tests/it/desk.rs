@@ -32,7 +32,8 @@ pub fn request(prompt: &[u32], tokens: usize) -> Request {
 impl Desk {
     pub fn new(model: &Model, options: &Options) -> Self {
         let options = Options { threads: Some(1), ..options.clone() };
-        let alone = Options { checkpoint_bytes: Some(0), step_rows: None, memory: None, ..options };
+        let alone =
+            Options { checkpoint_bytes: Some(0), step_rows: None, memory: None, ..options.clone() };
         let mut cold = engine(model, &alone);
         cold.speculate(Speculation::Off, None).unwrap();
         let (engine, vocabulary) = (engine(model, &options), model.vocabulary());

@@ -2,10 +2,10 @@
 
 use plait_engine::{Engine, Error, Model, Options, Setup, Stage};
 
-use crate::{fixtures, model, read_all, tokens};
+use crate::{fixtures, model, on_cpu, read_all, tokens};
 
 fn within(memory: usize, context: Option<usize>) -> Options {
-    Options { memory: Some(memory), context, threads: Some(1), ..Options::default() }
+    Options { memory: Some(memory), context, threads: Some(1), ..on_cpu() }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use crate::{
     bits,
     desk::{Desk, request},
-    every_model, fixtures,
+    every_model, fixtures, on_cpu,
 };
 
 const CONTEXT: usize = 320;
@@ -141,7 +141,7 @@ fn live(model: &Model, seed: u64, tally: &mut Tally) {
         context: Some(CONTEXT),
         step_rows: [5, 24, 64, 100].choose(&mut random).copied(),
         cache: Some(if seed % 3 == 2 { CacheFormat::Q8 } else { CacheFormat::F16 }),
-        ..Options::default()
+        ..on_cpu()
     };
     let one_state = Setup::new(model, &options).unwrap().state_bytes(CONTEXT);
     options.checkpoint_bytes = [2, 50].choose(&mut random).map(|states| states * one_state);

@@ -12,7 +12,7 @@ mod trees;
 
 use std::path::{Path, PathBuf};
 
-use plait_engine::{Engine, Model, Options, Setup, Speculation};
+use plait_engine::{Device, Engine, Model, Options, Setup, Speculation};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 fn fixtures() -> PathBuf {
@@ -29,6 +29,11 @@ fn every_model() -> Vec<Model> {
         paths.filter(|path| path.is_dir()).map(|path| Model::open(path).unwrap()).collect();
     assert!(!models.is_empty());
     models
+}
+
+/// These tests count on the same bits from steps of any size, which only the CPU promises.
+fn on_cpu() -> Options {
+    Options { device: Device::Cpu, ..Options::default() }
 }
 
 fn engine(model: &Model, options: &Options) -> Engine {

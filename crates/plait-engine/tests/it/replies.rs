@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use plait_engine::{Engine, Error, Event, Finish, Model, Options, Request, Sampling};
 
-use crate::{engine, model, tokens};
+use crate::{engine, model, on_cpu, tokens};
 
 fn request(model: &Model, prompt: &[u32]) -> Request {
     Request {
@@ -21,8 +21,7 @@ fn answer(engine: &mut Engine, request: Request) -> (String, Finish) {
 #[test]
 fn a_stop_text_ends_the_reply_and_is_left_out() {
     let model = model("qwen3");
-    let (mut engine, request) =
-        (engine(&model, &Options::default()), request(&model, &tokens(9, 1)));
+    let (mut engine, request) = (engine(&model, &on_cpu()), request(&model, &tokens(9, 1)));
     let (whole, finish) = answer(&mut engine, request.clone());
     assert_eq!(finish, Finish::MaxTokens);
     // By now the first reply is there to draft from, so the stop may come within a draft.
@@ -33,7 +32,7 @@ fn a_stop_text_ends_the_reply_and_is_left_out() {
 
 #[test]
 fn requests_that_cannot_be_answered_are_refused_at_once() {
-    let mut engine = engine(&model("llama"), &Options { context: Some(8), ..Options::default() });
+    let mut engine = engine(&model("llama"), &Options { context: Some(8), ..on_cpu() });
     let fine = Request::new(tokens(4, 0));
     for (request, words) in [
         (Request::new(vec![]), "empty"),
@@ -53,7 +52,7 @@ fn requests_that_cannot_be_answered_are_refused_at_once() {
 
 #[test]
 fn a_request_for_no_tokens_only_reads_its_prompt() {
-    let (mut engine, prompt) = (engine(&model("rwkv7"), &Options::default()), tokens(30, 0));
+    let (mut engine, prompt) = (engine(&model("rwkv7"), &on_cpu()), tokens(30, 0));
     engine.submit(Request { max_tokens: Some(0), ..Request::new(&prompt[..]) }).unwrap();
     while engine.step(|_, event| assert!(!matches!(event, Event::Token { .. }))) {}
     assert_eq!(engine.restore(&tokens(40, 0)).unwrap().tokens(), prompt);
@@ -61,7 +60,7 @@ fn a_request_for_no_tokens_only_reads_its_prompt() {
 
 #[test]
 fn a_refused_read_changes_nothing() {
-    let options = Options { context: Some(4), step_rows: Some(1), ..Options::default() };
+    let options = Options { context: Some(4), step_rows: Some(1), ..on_cpu() };
     let mut engine = engine(&model("llama"), &options);
     let mut sequence = engine.sequence();
     engine.read(&mut sequence, &[5, 6], 0).unwrap();
@@ -78,7 +77,7 @@ fn a_refused_read_changes_nothing() {
 #[test]
 fn a_sequence_stays_with_the_engine_that_made_it() {
     let model = model("llama");
-    let [mut engine, mut other] = [(); 2].map(|()| engine(&model, &Options::default()));
+    let [mut engine, mut other] = [(); 2].map(|()| engine(&model, &on_cpu()));
     let mut sequence = engine.sequence();
     engine.read(&mut sequence, &[8], 1).unwrap();
     assert!(other.read(&mut sequence, &[8], 0).is_err() && other.fork(&sequence).is_err());

@@ -6,11 +6,11 @@ use plait_engine::{DiskOptions, Error, Miss, Model, Options, Prompt, Request, Se
 
 use crate::{
     desk::{Desk, request},
-    every_model, model, noise,
+    every_model, model, noise, on_cpu,
 };
 
 fn desks() -> impl Iterator<Item = Desk> {
-    every_model().into_iter().map(|model| Desk::new(&model, &Options::default()))
+    every_model().into_iter().map(|model| Desk::new(&model, &on_cpu()))
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_cancelled_prompt_resumes_from_the_work_done() {
 
 #[test]
 fn checkpoints_add_few_steps_to_a_prompt() {
-    let mut desk = Desk::new(&model("qwen3_5"), &Options::default());
+    let mut desk = Desk::new(&model("qwen3_5"), &on_cpu());
     let prompt = Prompt { tokens: noise(4000, 0), boundaries: (30..4000).step_by(30).collect() };
     desk.submit(Request { prompt, ..request(&[], 1) });
     // Sixteen would do, and each further step costs about as much as sixteen tokens.
@@ -83,11 +83,11 @@ fn checkpoints_add_few_steps_to_a_prompt() {
 #[test]
 fn each_miss_has_its_reason() {
     let (model, text) = (model("rwkv7"), noise(100, 0));
-    let mut off = Desk::new(&model, &Options { checkpoint_bytes: Some(0), ..Options::default() });
+    let mut off = Desk::new(&model, &Options { checkpoint_bytes: Some(0), ..on_cpu() });
     assert_eq!(off.answer(request(&text, 1)).1.miss, Some(Miss::Off));
     assert_eq!(off.engine.memory_use().state, 0);
 
-    let mut desk = Desk::new(&model, &Options::default());
+    let mut desk = Desk::new(&model, &on_cpu());
     desk.answer(request(&text, 1));
     assert_eq!(desk.answer(request(&text[..50], 1)).1.miss, Some(Miss::Shortened));
     desk.engine.trim_checkpoints(0).unwrap();
@@ -97,7 +97,7 @@ fn each_miss_has_its_reason() {
 #[test]
 fn unrelated_prompts_level_off_and_spare_what_is_in_use() {
     for model in ["gemma4_moe", "qwen3_5", "rwkv7", "llama"].map(model) {
-        let options = Options { context: Some(400), ..Options::default() };
+        let options = Options { context: Some(400), ..on_cpu() };
         let budget = 12 * Setup::new(&model, &options).unwrap().state_bytes(400);
         // The desk checks the budget after each step.
         let mut desk = Desk::new(&model, &Options { checkpoint_bytes: Some(budget), ..options });
@@ -121,14 +121,14 @@ fn unrelated_prompts_level_off_and_spare_what_is_in_use() {
 #[test]
 fn a_budget_that_cannot_fit_is_refused_with_its_numbers() {
     let (memory, checkpoint_bytes) = (Some(1 << 30), Some(2 << 30));
-    let options = Options { memory, checkpoint_bytes, ..Options::default() };
+    let options = Options { memory, checkpoint_bytes, ..on_cpu() };
     let error = Setup::new(&model("gemma4_e"), &options).unwrap_err();
     assert!(matches!(error, Error::BudgetTooLarge { .. }));
     assert!(error.to_string().contains("2.0 GiB") && error.to_string().contains("1.0 GiB"));
 }
 
 fn restart(model: &Model, folder: &Path) -> Desk {
-    let mut desk = Desk::new(model, &Options::default());
+    let mut desk = Desk::new(model, &on_cpu());
     let disk = DiskOptions { folder: folder.into(), ..DiskOptions::default() };
     desk.engine.use_disk(&disk, model).unwrap();
     desk

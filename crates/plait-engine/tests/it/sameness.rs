@@ -4,11 +4,11 @@ use plait_cpu::CpuOptions;
 use plait_engine::{CacheFormat, Format, Instructions, Model, Options};
 use plait_plan::{Settings, Span};
 
-use crate::{bits, engine, every_model, read_all, tokens};
+use crate::{bits, engine, every_model, on_cpu, read_all, tokens};
 
 /// Each fixture with each kind of arithmetic.
 fn variants() -> impl Iterator<Item = (Model, Options)> {
-    let options = Options { step_rows: Some(100), context: Some(200), ..Options::default() };
+    let options = Options { step_rows: Some(100), context: Some(200), ..on_cpu() };
     let kinds = [
         (None, Options { exact: true, ..options.clone() }),
         (None, options.clone()),

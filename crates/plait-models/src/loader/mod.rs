@@ -140,7 +140,11 @@ impl<'a> Scope<'a> {
         if found > stated {
             return Err(self.error(format!("there are {found} layers, but {key} is {stated}")));
         }
-        Ok(stated)
+        Ok(self.kept_of(stated))
+    }
+
+    fn kept_of(self, layers: usize) -> usize {
+        self.draft.recipe.map_or(layers, |recipe| layers.min(recipe.layers()))
     }
 
     /// The number of layers, without those that only predict further tokens.
@@ -151,7 +155,7 @@ impl<'a> Scope<'a> {
         if !predicts(stated) && (next.has("input_layernorm") || next.has("attn_norm")) {
             return Err(self.error(format!("there are more layers than the {stated} stated")));
         }
-        Ok((0..stated).take_while(|&index| !predicts(index)).count())
+        Ok((0..self.kept_of(stated)).take_while(|&index| !predicts(index)).count())
     }
 
     /// Lists the next layer's kind in [`Model::layers`].

@@ -13,6 +13,7 @@ use plait_weights::Format;
 pub struct Recipe {
     experts: Mix,
     rest: Mix,
+    layers: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,11 +33,20 @@ impl FromStr for Recipe {
             name.parse().map(|format| Mix { usual: format, precise: format })
         };
         let (experts, rest) = text.split_once('+').unwrap_or((text, text));
-        Ok(Self { experts: mix(experts)?, rest: mix(rest)? })
+        Ok(Self { experts: mix(experts)?, rest: mix(rest)?, layers: usize::MAX })
     }
 }
 
 impl Recipe {
+    /// The same for only a model's first `layers` layers, to time one that is too large.
+    pub fn with_layers(self, layers: std::num::NonZeroUsize) -> Self {
+        Self { layers: layers.get(), ..self }
+    }
+
+    pub(super) fn layers(self) -> usize {
+        self.layers
+    }
+
     pub(super) fn format(self, name: &str, layer: usize, tied: bool, columns: usize) -> Format {
         if name.starts_with("ffn_gate_inp") || name.ends_with("_fn") {
             return Format::F32;

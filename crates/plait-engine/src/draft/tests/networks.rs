@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use plait_plan::{Interpreter, Program, Span, State};
 
 use crate::{
-    Model, Options, Sampler, Sampling, Setup, Speculation,
+    Device, Model, Options, Sampler, Sampling, Setup, Speculation,
     draft::{Slot, Speculator, chain::Record, network::Network},
 };
 
@@ -14,8 +14,13 @@ fn path(from_crates: &str) -> PathBuf {
 }
 
 fn setup(model: &Model) -> Setup {
-    let options =
-        Options { exact: true, threads: Some(2), step_rows: Some(32), ..Options::default() };
+    let options = Options {
+        exact: true,
+        threads: Some(2),
+        step_rows: Some(32),
+        device: Device::Cpu,
+        ..Options::default()
+    };
     Setup::new(model, &options).unwrap()
 }
 
