@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.numpy import save_file
 
-from check_reference import capture
+from capturing import capture
 
 TEXT = (
     "A plait is made by crossing three strands in turn, each over the one in the middle. Sailors "

@@ -51,7 +51,7 @@ def check_replies(plait: Path) -> Iterator[Verdict]:
         theirs = tokenizer.decode(
             tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
         )
-        greedy = ["--exact", "--temperature", 0, "--max-tokens", REPLY_TOKENS]
+        greedy = ["--device", "cpu", "--exact", "--temperature", 0, "--max-tokens", REPLY_TOKENS]
         ours = run(plait, "run", MODEL, prompt, *greedy).stdout.removesuffix("\n")
         yield ours == theirs, f"reply: {ours!r}" + ("" if ours == theirs else f", not {theirs!r}")
 
@@ -74,7 +74,7 @@ def check_quality(plait: Path, llama_cpp: Path, text: Path, scratch: Path) -> It
     convert(llama_cpp, f32)
     their_eval = [programs / "llama-perplexity", "-f", text, "-c", 512, "--chunks", CHUNKS]
     their_eval += ["--kl-divergence-base", scratch / "logits"]
-    our_eval = [plait, "eval", "--text", text, "--chunks", CHUNKS, "--json"]
+    our_eval = [plait, "eval", "--device", "cpu", "--text", text, "--chunks", CHUNKS, "--json"]
 
     theirs = figure(run(*their_eval, "-m", f32), "Final estimate: PPL =")
     ours = json.loads(run(*our_eval, f32, "--exact").stdout)["perplexity"]

@@ -1,38 +1,25 @@
-"""Checks a plait binary against upstream's logits, and against itself across chunks and threads."""
+"""Checks a plait binary against upstream's logits, and on the CPU against itself across steps."""
 
-import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
-from safetensors.numpy import load_file
 
+from capturing import TOLERANCE, capture, recorded, upstream_error
 from reference_models import models, parser
 
-TOLERANCE = 1e-3
 # Tokens per step, and threads.
 SCHEDULES = [(512, 2), (1, 1), (13, 3), (70, 1)]
 
 
-def capture(plait: Path, model: Path, tokens: Path, options: list[str]) -> NDArray[np.float32]:
-    with tempfile.TemporaryDirectory() as scratch:
-        out = Path(scratch, "logits.safetensors")
-        command = [plait, "capture", model, "--tokens", tokens, "--logits", "--out", out, *options]
-        result = subprocess.run(
-            list(map(str, command)), capture_output=True, text=True, check=False
-        )
-        if result.returncode != 0:
-            raise SystemExit(f"{model.name} {' '.join(options)}: {result.stderr}")
-        return np.array(load_file(out)["logits"], dtype=np.float32)
-
-
 def check(plait: Path, model: Path) -> bool:
-    recorded = model.with_suffix("") / "expected.safetensors"
-    schedules = [["--chunk", str(chunk), "--threads", str(count)] for chunk, count in SCHEDULES]
-    exact = [capture(plait, model, recorded, [*options, "--exact"]) for options in schedules]
-    fast = [capture(plait, model, recorded, options) for options in schedules]
-    error = float(np.abs(exact[0] - load_file(recorded)["logits"]).max())
+    schedules = [
+        ["--device", "cpu", "--chunk", str(chunk), "--threads", str(count)]
+        for chunk, count in SCHEDULES
+    ]
+    exact = [capture(plait, model, recorded(model), [*flags, "--exact"]) for flags in schedules]
+    fast = [capture(plait, model, recorded(model), flags) for flags in schedules]
+    error = upstream_error(model, exact[0])
     checks = {
         "differs from upstream": error < TOLERANCE,
         "depends on chunks or threads with --exact": len({run.tobytes() for run in exact}) == 1,

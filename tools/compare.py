@@ -58,7 +58,7 @@ def rows(args: argparse.Namespace, model: Path) -> list[list[str]]:
     flags = [f"--{name}={getattr(args, name)}" for name in names]
     # On a shared machine the ceilings drift, so they are the mean of just before and just after.
     before = ceilings(args)
-    ours = run(args.threads, args.plait, "bench", model, "--json", *flags)
+    ours = run(args.threads, args.plait, "bench", model, "--device", "cpu", "--json", *flags)
     after = ceilings(args)
     size = model.stat().st_size
     memory = f"{ours['peak_memory_bytes'] / 2**20:.0f} / {size / 2**20:.0f}"
