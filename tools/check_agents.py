@@ -1,6 +1,6 @@
 """Runs the real Claude Code, Codex and OpenCode against plait.
 
-Each does a task with two tool calls, whose replies are dictated by the `scripted` example, and every
+Each does a task with two tool calls, with replies that the `scripted` example dictates, and every
 request must find all of the one before it in the cache. Then `plait launch` runs it on a model that
 only says "Done". An agent gets an empty environment, a new home folder, and a network namespace
 that has nothing but loopback. Without such a namespace, nothing is run.

@@ -1,4 +1,4 @@
-"""Times `plait serve`: one stream beside `plait bench`, chats beside llama-server, or a cached prompt.
+"""Times `plait serve`: one stream, eight chats, or a long prompt that is cached.
 
 The model should have a real vocabulary and template; see graft_vocabulary.py.
 """
@@ -16,12 +16,12 @@ from typing import Any
 from serving import Server, log_entries, running
 
 CHAT = "/v1/chat/completions"
-# Random weights soon repeat themselves, which would flatter speculation.
-UNSPECULATED = ["--speculate", "off"]
 
 
-def serve(args: argparse.Namespace, *flags: object) -> Any:
-    return running(args.plait, "serve", args.model, "--port", 0, "--threads", args.threads, *flags)
+def serve(args: argparse.Namespace, cache: str) -> Any:
+    flags = ["--threads", args.threads, "--speculate", args.speculate]
+    flags += ["--port", 0, "--cache-dir", args.cache_dir or cache]
+    return running(args.plait, "serve", args.model, *flags)
 
 
 def stream(server: Server, route: str, body: Any) -> tuple[list[float], Any, str]:
@@ -44,21 +44,19 @@ def one_stream(args: argparse.Namespace) -> None:
     tokens = 128
     bench = [args.plait, "bench", args.model, "--threads", args.threads, "--prompt", 0, "--json"]
     bench += ["--generate", tokens, "--depth", 16, "--repetitions", 1]
-    ratios = []
-    for index in range(args.rounds):
-        output = subprocess.check_output([str(word) for word in bench], stderr=subprocess.DEVNULL)
-        bare = json.loads(output)["decode_tps"]
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            serve(args, "--cache-dir", cache, *UNSPECULATED) as server,
-        ):
-            for most in (8, tokens + 1):
-                messages = [{"role": "user", "content": f"Tell me about {index} and {most}."}]
-                times, usage, _ = stream(server, CHAT, {"messages": messages, "max_tokens": most})
-        served = (usage["completion_tokens"] - 1) / (times[-1] - times[0])
-        ratios.append(served / bare)
-        print(f"bench {bare:.1f}, served {served:.1f} tokens/s in {len(times)} pieces", flush=True)
-    print(f"median ratio {median(ratios):.3f}")
+    pairs = []
+    with tempfile.TemporaryDirectory() as cache, serve(args, cache) as server:
+        for index in range(args.rounds):
+            # The server is still hashing its weights, or saving the last reply's states.
+            time.sleep(0.5)
+            output = subprocess.check_output(list(map(str, bench)), stderr=subprocess.DEVNULL)
+            bare = json.loads(output)["decode_tps"]
+            messages = [{"role": "user", "content": f"Tell me about {index}."}]
+            times, usage, _ = stream(server, CHAT, {"messages": messages, "max_tokens": tokens + 1})
+            served = (usage["completion_tokens"] - 1) / (times[-1] - times[0])
+            pairs.append((served, bare))
+            print(f"bench {bare:.1f}, served {served:.1f} tokens/s", flush=True)
+    print(f"median ratio {median(served / bare for served, bare in pairs):.3f}")
 
 
 def chats(args: argparse.Namespace) -> None:
@@ -85,7 +83,7 @@ def chats(args: argparse.Namespace) -> None:
                 args.llama_server, "-m", args.model, *flags, *args.llama_flags.split()
             )
         else:
-            started = serve(args, "--cache-dir", cache, *UNSPECULATED)
+            started = serve(args, cache)
         with started as server, ThreadPoolExecutor(8) as pool:
             if args.warm:
                 server.post(
@@ -100,7 +98,8 @@ def chats(args: argparse.Namespace) -> None:
     )
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     print(
-        f"{generated / seconds:.1f} tokens/s: {generated} generated in {seconds:.1f} s, {cached} of {prompt} prompt tokens cached"
+        f"{generated / seconds:.1f} tokens/s: {generated} generated in {seconds:.1f} s, "
+        f"{cached} of {prompt} prompt tokens cached"
     )
 
 
@@ -122,7 +121,7 @@ def cached_prompt(args: argparse.Namespace) -> None:
     body = {"messages": messages, "tools": tools}
     with (
         tempfile.TemporaryDirectory() as cache,
-        serve(args, "--cache-dir", args.cache_dir or cache, *UNSPECULATED) as server,
+        serve(args, cache) as server,
     ):
         for turn in range(args.turns):
             function = {"name": "read0", "arguments": json.dumps({"path": f"file{turn}.txt"})}
@@ -152,6 +151,8 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--plait", type=Path, default="plait")
     parser.add_argument("--threads", type=int, default=2)
+    # Random weights soon repeat themselves, which would flatter speculation.
+    parser.add_argument("--speculate", default="off")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--text", type=Path, help="English text, for chats and cached")
     parser.add_argument("--llama-server", type=Path, help="chats: time this in place of plait")

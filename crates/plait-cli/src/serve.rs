@@ -64,9 +64,9 @@ impl ServedArguments {
     pub fn load(&self) -> Result<(Served, Engine)> {
         let Fitted { model, setup, draft, sampling } = self.generation.fit(&self.model, true)?;
         let (mut engine, mut served) =
-            load::pack_while(setup, |setup| Ok(Served::new(&model, setup)?))?;
+            load::pack_while(setup, |setup| Ok(Served::new(&model, setup, sampling)?))?;
         engine.speculate(self.generation.speculate, draft)?;
-        served.sampling = sampling;
+
         // The folder of a downloaded model is named by a hash.
         if !std::path::Path::new(&self.model.model).exists() {
             served.name.clone_from(&self.model.model);

@@ -7,7 +7,7 @@
 
 use std::{env, error::Error, fs, io, net::Ipv4Addr, path::Path, sync::Arc};
 
-use plait_engine::{Engine, Model, Setup};
+use plait_engine::{Engine, Model, Sampling, Setup};
 use plait_server::{Agent, Endpoint, Log, Options, Served, Server};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -56,7 +56,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         Some(launch) => launch.command.status().map(|status| status.success()),
         None => io::copy(&mut io::stdin(), &mut io::sink()).map(|_| true),
     };
-    let (served, engine) = (Served::new(&model, &setup)?, Engine::new(setup)?);
+    let served = Served::new(&model, &setup, Sampling::GREEDY)?;
+    let engine = Engine::new(setup)?;
     let has_succeeded =
         server.run(served, engine, async { tokio::task::spawn_blocking(client).await })???;
     if has_succeeded { Ok(()) } else { Err("the agent failed".into()) }

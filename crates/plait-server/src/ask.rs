@@ -10,6 +10,8 @@ use crate::{
 
 const MOST_REPLIES: usize = 128;
 const MOST_LOGPROBS: usize = 20;
+/// The engine's thread looks for them after every token.
+const MOST_STOP_BYTES: usize = 4096;
 
 pub struct Ask {
     pub input: Input,
@@ -138,10 +140,14 @@ impl Ask {
     }
 
     fn check(&self, served: &Served) -> Result<()> {
-        let prompts = match &self.input {
-            Input::Chat(_) => 1,
-            Input::Plain { prompts, .. } => prompts.len(),
+        let (prompts, stop) = match &self.input {
+            Input::Chat(conversation) => (1, &conversation.stop),
+            Input::Plain { prompts, stop } => (prompts.len(), stop),
         };
+        require(
+            stop.iter().map(|text| text.len().max(1)).sum::<usize>() <= MOST_STOP_BYTES,
+            format_args!("the stop strings may have {MOST_STOP_BYTES} bytes in all"),
+        )?;
         require(
             self.n > 0 && self.n.saturating_mul(prompts) <= MOST_REPLIES,
             format_args!("a request may ask for 1 to {MOST_REPLIES} replies"),

@@ -9,7 +9,7 @@ use std::{
 
 use axum::{
     Json,
-    body::Body,
+    body::{Body, Bytes},
     extract::{Request, State},
     http::header::{CACHE_CONTROL, CONTENT_TYPE},
     response::{IntoResponse, Response},
@@ -31,6 +31,11 @@ use crate::{
     server::Shared,
     task::Task,
 };
+
+/// Every chunk of a stream may repeat the model's name.
+const MOST_NAME_BYTES: usize = 1024;
+/// Events that have piled up are written together, up to about this size.
+const CHUNK_BYTES: usize = 64 << 10;
 
 /// One API's side of a request.
 pub trait Adapter: Send + Sized + 'static {
@@ -80,6 +85,10 @@ pub async fn answer<A: Adapter>(
     let logged_route = route.clone();
     let queue = move |shared: &Shared, body: Value, mut places: OwnedSemaphorePermit, received| {
         let model = body["model"].as_str().unwrap_or(&shared.served.name).to_owned();
+        require(
+            model.len() <= MOST_NAME_BYTES,
+            format_args!("model: over {MOST_NAME_BYTES} bytes"),
+        )?;
         let (ask, adapter) = A::read(&body, model)?;
         let is_streamed = ask.stream;
         match ask.prepare(&shared.served, shared.options.script.as_ref()) {
@@ -141,16 +150,24 @@ async fn with_body<T: Send + 'static>(
     work: impl FnOnce(&Shared, Value, OwnedSemaphorePermit, Instant) -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let limits = shared.options.limits;
-    let body = Limited::new(request.into_body(), limits.body_bytes).collect();
-    let body = time::timeout(limits.patience, body).await.map_err(|_| Problem::TooSlow)?;
-    let body = body.map_err(|error| match error.is::<LengthLimitError>() {
-        true => Problem::TooLarge(limits.body_bytes),
-        false => Problem::Invalid(format!("cannot read the body: {error}")),
-    })?;
+    let body = time::timeout(limits.patience, receive(request.into_body(), limits.body_bytes));
+    let body = body.await.map_err(|_| Problem::TooSlow)??;
     let (shared, place, received) = (shared.clone(), take_places(shared, 1)?, Instant::now());
-    let work = move || work(&shared, fields::parse_body(&body.to_bytes())?, place, received);
+    let work = move || work(&shared, fields::parse_body(&body)?, place, received);
     let done = tokio::task::spawn_blocking(work).await;
     done.map_err(|_| Problem::Failed("the request could not be prepared".into()))?
+}
+
+async fn receive(mut body: Body, most_bytes: usize) -> Result<Bytes> {
+    match Limited::new(&mut body, most_bytes).collect().await {
+        Ok(whole) => Ok(whole.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            // Most clients read no response until they have sent everything.
+            while let Some(Ok(_)) = body.frame().await {}
+            Err(Problem::TooLarge(most_bytes))
+        }
+        Err(error) => Err(Problem::Invalid(format!("cannot read the body: {error}"))),
+    }
 }
 
 fn take_places(shared: &Shared, count: usize) -> Result<OwnedSemaphorePermit> {
@@ -172,7 +189,7 @@ fn stream<A: Adapter>(adapter: A, events: Events, heartbeat: Duration) -> Respon
         let (mut out, mut due) = (Frames::default(), time::Instant::now() + heartbeat);
         let mut is_over = false;
         // Events that an API holds back must not put off the heartbeat.
-        while !is_over && (out.0.is_empty() || !events.is_empty()) {
+        while !is_over && (out.0.is_empty() || (!events.is_empty() && out.0.len() < CHUNK_BYTES)) {
             let event = time::timeout_at(due, next(&mut events)).await.unwrap_or_else(|_| {
                 due += heartbeat;
                 Event::Heartbeat

@@ -13,8 +13,7 @@ use crate::problem::{Problem, Result, require};
 pub struct Served {
     /// What the model is listed as. Requests reach it by any name.
     pub name: String,
-    /// The settings that a request leaves out. Its seed is not used.
-    pub sampling: Sampling,
+    pub(crate) sampling: Sampling,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) setup: Setup,
     pub(crate) facts: Facts,
@@ -37,13 +36,14 @@ pub(crate) struct Facts {
 }
 
 impl Served {
-    /// Loads the tokenizer and the chat template. `setup` is that of the engine.
-    pub fn new(model: &Model, setup: &Setup) -> plait_engine::Result<Self> {
+    /// Loads the tokenizer and the chat template. `setup` is that of the engine, and `sampling` has
+    /// the settings that a request leaves out, but for the seed.
+    pub fn new(model: &Model, setup: &Setup, sampling: Sampling) -> plait_engine::Result<Self> {
         let tokenizer = Arc::new(model.tokenizer()?);
         let chat = Chat::load(model.checkpoint(), tokenizer.clone());
         Ok(Self {
             name: name_of(model.path()),
-            sampling: Sampling::recommended(model)?,
+            sampling,
             tokenizer,
             setup: setup.clone(),
             facts: Facts::of(model),

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use plait_engine::{DiskOptions, Engine, Model, Setup, Speculation, Tokenizer};
+use plait_engine::{DiskOptions, Engine, Model, Sampling, Setup, Speculation, Tokenizer};
 use plait_server::{Log, Options, Served, Server};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serde_json::Value;
@@ -83,7 +83,7 @@ impl Desk {
     pub fn open(model: PathBuf, mut settings: Settings) -> Self {
         let model = Model::open(model).unwrap();
         let setup = Setup::new(&model, &settings.engine).unwrap();
-        let mut served = Served::new(&model, &setup).unwrap();
+        let mut served = Served::new(&model, &setup, Sampling::GREEDY).unwrap();
         let mut engine = Engine::new(setup).unwrap();
         engine.speculate(settings.speculation, None).unwrap();
         let insides = Arc::new(Mutex::new(Insides::default()));

@@ -159,6 +159,7 @@ fn bodies_are_limited_in_size_and_depth() {
     for (method, route) in ROUTES.into_iter().filter(|&(method, _)| method == "POST") {
         let send = |body: &[u8]| desk.send(method, route, &[], body);
         send(&with_more(&format!("{:?}", noise(5000, 0)))).refuses(413, &["5000 bytes"]);
+        send(&vec![b' '; 20 << 20]).refuses(413, &["5000 bytes"]);
         send(&nested(128)).refuses(413, &["127 levels"]);
         assert_eq!(send(&nested(127)).status, 200);
         assert_eq!(send(&["\u{feff}".as_bytes(), BODY].concat()).status, 200);
@@ -199,6 +200,8 @@ fn images_and_other_mistakes_are_named() {
         (chat, json!({"messages": hello, "temperature": "hot"}), "temperature"),
         (chat, json!({"messages": hello, "top_p": 2}), "top-p"),
         (chat, json!({"messages": hello, "n": 0}), "1 to 128"),
+        (chat, json!({"messages": hello, "stop": vec!["ab"; 3000]}), "4096 bytes"),
+        (chat, json!({"messages": hello, "model": "a".repeat(2000)}), "1024 bytes"),
         (chat, json!({"messages": hello, "max_tokens": -5}), "max_tokens"),
         (chat, json!({"messages": hello, "logit_bias": {"999": 1}, "stream": true}), "token 999"),
         (chat, json!({"messages": hello, "logprobs": true, "top_logprobs": 21}), "20"),

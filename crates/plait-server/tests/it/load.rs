@@ -226,8 +226,9 @@ fn clients_that_stall_hold_up_nobody_and_are_dropped() {
     settings.server.limits.patience = Duration::from_millis(500);
     let desk = Desk::with(Family::Plain, settings);
     let mut flood = endless(true);
-    // Each chunk repeats the model's name, so this soon fills the socket's buffers.
-    flood["model"] = json!("x".repeat(20_000));
+    // Large chunks soon fill the socket's buffers.
+    (flood["model"], flood["logprobs"], flood["n"]) =
+        (json!("x".repeat(1000)), json!(20), json!(8));
     let _never_reads = desk.begin("/v1/completions", &flood);
     let [half_head, half_body] =
         ["POST /v1/mess", "POST /v1/messages HTTP/1.1\r\ncontent-length: 9\r\n\r\n{"].map(
