@@ -53,8 +53,8 @@ impl Served {
         })
     }
 
-    /// Keeps the records of replies beside the engine's disk cache. It gives a notice if those of an
-    /// earlier run could not be read.
+    /// Keeps the records of replies beside the engine's disk cache. It gives a notice if those of
+    /// an earlier run could not be read.
     pub fn use_disk(&mut self, options: &DiskOptions) -> plait_engine::Result<Option<String>> {
         let Ok(chat) = &self.chat else { return Ok(None) };
         let (file, notice) = ReplayFile::open(options, chat.clone())?;

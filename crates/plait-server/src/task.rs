@@ -210,7 +210,7 @@ impl Task {
     /// request finds them free.
     pub fn close(mut self, shared: &Shared) {
         self.usage.total = self.received.elapsed();
-        let end = self.outcome.as_ref().map_or_else(Problem::code, |end| end);
+        let end = self.outcome.as_ref().copied().unwrap_or_else(Problem::code);
         shared.metrics.count_request(end, self.first_token);
         shared.options.log.line(self.summary(end));
         drop(self._places);

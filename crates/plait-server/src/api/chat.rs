@@ -74,15 +74,14 @@ impl Adapter for ChatCompletions {
     }
 
     fn write(&mut self, event: Event, out: &mut Frames) {
-        let mut chunk = |index: usize,
-                         delta: Value,
-                         logprobs: Value,
-                         finish_reason: Option<&str>| {
-            let choice = json!({
-                "index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason,
-            });
-            self.envelope.chunk(choice, out);
-        };
+        let mut chunk =
+            |index: usize, delta: Value, logprobs: Value, finish_reason: Option<&str>| {
+                let choice = json!({
+                    "index": index, "delta": delta, "logprobs": logprobs,
+                    "finish_reason": finish_reason,
+                });
+                self.envelope.chunk(choice, out);
+            };
         match event {
             Event::Opened { .. } => (0..self.n).for_each(|index| {
                 chunk(index, json!({"role": "assistant", "content": ""}), Value::Null, None);

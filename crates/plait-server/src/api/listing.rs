@@ -17,9 +17,10 @@ const OLLAMA_VERSION: &str = "0.13.0";
 pub async fn models(state: State<Arc<Shared>>) -> Json<Value> {
     let Json(model) = model(state).await;
     let id = &model["id"];
-    Json(
-        json!({"object": "list", "data": [model], "has_more": false, "first_id": id, "last_id": id}),
-    )
+    Json(json!({
+        "object": "list", "data": [model], "has_more": false, "first_id": id,
+        "last_id": id,
+    }))
 }
 
 pub async fn model(State(shared): State<Arc<Shared>>) -> Json<Value> {

@@ -156,7 +156,11 @@ pub fn finish_reason(end: &End) -> &'static str {
 }
 
 pub fn logprobs(logprobs: &[Logprob]) -> Value {
-    let describe = |candidate: &Candidate| json!({"token": candidate.text(), "logprob": candidate.logprob, "bytes": candidate.bytes});
+    let describe = |candidate: &Candidate| {
+        json!({
+            "token": candidate.text(), "logprob": candidate.logprob, "bytes": candidate.bytes,
+        })
+    };
     let with_rivals = |Logprob { chosen, top }: &Logprob| {
         let mut entry = describe(chosen);
         entry["top_logprobs"] = top.iter().map(describe).collect();

@@ -227,7 +227,10 @@ fn gather_blocks(events: &[Value]) -> Value {
         }
     }
     assert!(open.is_none());
-    json!({"content": blocks, "stop_reason": delta["delta"]["stop_reason"], "usage": delta["usage"]})
+    json!({
+        "content": blocks, "stop_reason": delta["delta"]["stop_reason"],
+        "usage": delta["usage"],
+    })
 }
 
 /// Checks that the deltas add up to the items, and the items to the response.

@@ -100,12 +100,14 @@ impl Ask {
         let Self { max_tokens, thinking, stop, chosen_tool, schema, .. } = self;
         let effort = if *thinking { "high" } else { "none" };
         let format = schema.as_ref().map(|schema| json!({"type": "json_schema", "schema": schema}));
+        let nest = |kind: &str, inner: Value| json!({"type": kind, kind: inner});
+        let think = if *thinking { json!(effort) } else { json!(false) };
         let mut body = match api {
             Api::Chat => json!({
                 "messages": messages, "max_completion_tokens": max_tokens, "stop": stop,
                 "reasoning_effort": effort, "stream_options": {"include_usage": true},
-                "tool_choice": chosen_tool.map(|name| json!({"type": "function", "function": {"name": name}})),
-                "response_format": format.map(|format| json!({"type": "json_schema", "json_schema": format})),
+                "tool_choice": chosen_tool.map(|name| nest("function", json!({"name": name}))),
+                "response_format": format.map(|format| nest("json_schema", format)),
             }),
             Api::Responses => json!({
                 "input": messages, "max_output_tokens": max_tokens, "reasoning": {"effort": effort},
@@ -119,7 +121,7 @@ impl Ask {
                 "output_config": {"format": format},
             }),
             Api::Ollama => json!({
-                "messages": messages, "think": if *thinking { json!(effort) } else { json!(false) }, "format": schema,
+                "messages": messages, "think": think, "format": schema,
                 "options": {"num_predict": max_tokens, "stop": stop, "temperature": 0},
             }),
         };
@@ -133,7 +135,8 @@ impl Ask {
 fn declare(api: Api, name: &str, properties: &Value) -> Value {
     let required: Vec<_> = properties.as_object().unwrap().keys().collect();
     let schema = json!({
-        "type": "object", "properties": properties, "required": required, "additionalProperties": false,
+        "type": "object", "properties": properties, "required": required,
+        "additionalProperties": false,
     });
     let mut function = json!({"name": name, "description": "Does it."});
     function[if api == Api::Messages { "input_schema" } else { "parameters" }] = schema;
@@ -177,13 +180,21 @@ impl Answer {
         let Self { reasoning, text, calls, .. } = self;
         let calls = calls.iter().map(|call| {
             let (id, name) = (&call.id, &call.name);
-            let object = Value::from_iter(call.arguments.as_object().unwrap().clone().into_iter().rev());
+            let members = call.arguments.as_object().unwrap().clone();
+            let object = Value::from_iter(members.into_iter().rev());
             let text = format!("{object:#}");
             match api {
-                Api::Chat => json!({"id": id, "type": "function", "function": {"name": name, "arguments": text}}),
+                Api::Chat => json!({
+                    "id": id, "type": "function",
+                    "function": {"name": name, "arguments": text},
+                }),
                 Api::Ollama => json!({"function": {"name": name, "arguments": object}}),
-                Api::Responses => json!({"type": "function_call", "call_id": id, "name": name, "arguments": text}),
-                Api::Messages => json!({"type": "tool_use", "id": id, "name": name, "input": object}),
+                Api::Responses => json!({
+                    "type": "function_call", "call_id": id, "name": name, "arguments": text,
+                }),
+                Api::Messages => json!({
+                    "type": "tool_use", "id": id, "name": name, "input": object,
+                }),
             }
         });
         let pieces = |thought: Value, said: Value| {
@@ -199,7 +210,10 @@ impl Answer {
                 "tool_calls": calls.clone().collect::<Value>(),
             })],
             Api::Responses => pieces(
-                json!({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]}),
+                json!({
+                    "type": "reasoning", "summary": [],
+                    "content": [{"type": "reasoning_text", "text": reasoning}],
+                }),
                 json!({"role": "assistant", "content": [{"type": "output_text", "text": text}]}),
             ),
             Api::Messages => {

@@ -122,7 +122,10 @@ fn s4_the_billing_block_is_dropped(family: Family) {
     let header = |version| format!("x-anthropic-billing-header: cc_version={version};");
     let systems = [
         json!([{"type": "text", "text": header(1)}, {"type": "text", "text": "Be brief."}]),
-        json!([{"type": "text", "text": header(2)}, {"type": "text", "text": "Be brief.", "cache_control": {}}]),
+        json!([
+            {"type": "text", "text": header(2)},
+            {"type": "text", "text": "Be brief.", "cache_control": {}},
+        ]),
         json!(format!("{}\nBe brief.", header(3))),
     ];
     let mut first_prompt = None;
@@ -143,7 +146,7 @@ fn s4_the_billing_block_is_dropped(family: Family) {
     );
 }
 
-/// Dictates a call in tokens that the tokenizer would never choose, so only a record can repeat them.
+/// Dictates a call in tokens that the tokenizer would never choose, so only a record repeats them.
 fn dictate_odd_call(desk: &Desk, family: Family) {
     let reply = family.agent_reply("read", &json!({"path": "the.rs", "limit": 5}));
     let pieces = reply.split_at(reply.find("he.rs").unwrap());

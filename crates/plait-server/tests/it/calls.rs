@@ -42,9 +42,12 @@ fn s8_a_call_in_reasoning_counts_only_if_nothing_follows(family: Family) {
 fn s9_arguments_take_their_schemas_types(family: Family) {
     let properties = json!({
         "count": {"type": "integer"}, "list": {"type": "array"}, "flag": {"type": "boolean"},
-        "code": {"type": "string"}, "digits": {"type": "string"}, "maybe": {"type": ["string", "null"]},
+        "code": {"type": "string"}, "digits": {"type": "string"},
+        "maybe": {"type": ["string", "null"]},
     });
-    let arguments = json!({"count": 10, "list": [], "flag": true, "code": "007", "digits": "10", "maybe": null});
+    let arguments = json!({
+        "count": 10, "list": [], "flag": true, "code": "007", "digits": "10", "maybe": null,
+    });
     let (desk, ask) = (Desk::new(family), Ask::new("Set them.").with_tool("set", properties));
     desk.dictate(&family.reply_with_call("set", &arguments));
     for way in ways() {
@@ -139,7 +142,10 @@ fn s11_each_kind_of_tool_keeps_its_shape(family: Family) {
         let mut earlier_prompt = 0;
         for (name, arguments, expected) in &cases {
             desk.dictate(&family.reply_with_call(name, arguments));
-            let body = json!({"instructions": "Be brief.", "input": input, "tools": tools, "stream": stream, "reasoning": {"effort": "high"}});
+            let body = json!({
+                "instructions": "Be brief.", "input": input, "tools": tools, "stream": stream,
+                "reasoning": {"effort": "high"},
+            });
             let response = desk.post("/v1/responses", &body);
             let response =
                 if stream { gather_items(&events(&response.body)) } else { response.json() };
@@ -155,7 +161,10 @@ fn s11_each_kind_of_tool_keeps_its_shape(family: Family) {
             // A template may drop the tags that opened the reply.
             earlier_prompt = usage["input_tokens"].as_u64().unwrap() - 10;
             let kind = format!("{}_output", call["type"].as_str().unwrap());
-            let output = json!({"type": kind, "call_id": call["call_id"], "output": [{"type": "input_text", "text": "ok"}]});
+            let output = json!({
+                "type": kind, "call_id": call["call_id"],
+                "output": [{"type": "input_text", "text": "ok"}],
+            });
             input.extend([reasoning, call, output]);
         }
     }
@@ -171,10 +180,16 @@ fn s12_many_odd_tools_are_all_in_the_prompt(family: Family) {
     let ordinary = |ask: Ask, index| {
         ask.with_tool(&format!("tool{index}"), json!({format!("key{index}x"): {"type": "integer"}}))
     };
-    let mut ask = (0..37).fold(Ask::new("Pick one.").at_most(2), ordinary)
+    let mut ask = (0..37)
+        .fold(Ask::new("Pick one.").at_most(2), ordinary)
         .with_tool("bare", json!({}))
         .with_tool("long", json!({"essay": {"type": "string", "maxLength": 100_000}}))
-        .with_tool("odd", json!({"description": {"type": "array", "uniqueItems": true, "description": "WHAT_IT_IS"}}));
+        .with_tool(
+            "odd",
+            json!({
+                "description": {"type": "array", "uniqueItems": true, "description": "WHAT_IT_IS"},
+            }),
+        );
     let desk = Desk::new(family);
     for (way, chosen_tool) in
         ways().zip([None, Some("long"), Some("odd"), Some("bare")].into_iter().cycle())
@@ -196,7 +211,10 @@ fn a_random_model_is_held_to_a_chosen_tool_and_a_schema(family: Family) {
     let fits = |order: &Value| {
         (order["size"] == "S" || order["size"] == "L") && order["iced"].is_boolean()
     };
-    let schema = json!({"type": "object", "properties": properties, "required": ["size", "iced"], "additionalProperties": false});
+    let schema = json!({
+        "type": "object", "properties": properties, "required": ["size", "iced"],
+        "additionalProperties": false,
+    });
     let desk = Desk::new(family);
     for way in ways() {
         let ask = Ask { thinking: false, ..writer().with_tool("order", properties.clone()) };

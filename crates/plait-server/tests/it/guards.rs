@@ -189,7 +189,9 @@ fn images_and_other_mistakes_are_named() {
         ("/v1/messages", json!({"messages": user(picture.clone())}), images),
         (
             "/v1/messages",
-            json!({"messages": user(json!({"type": "tool_result", "tool_use_id": "a", "content": [picture]}))}),
+            json!({
+                "messages": user(json!({"type": "tool_result", "tool_use_id": "a", "content": [picture]})),
+            }),
             images,
         ),
         ("/api/chat", json!({"messages": [{"role": "user", "images": ["AA=="]}]}), images),
@@ -233,7 +235,10 @@ fn no_mangled_request_is_a_server_error(family: Family) {
     );
     ask.says.push(Say::System("s".into()));
     ask.stop.push("HALT".into());
-    let odd = json!([null, true, -1, 0, 1e308, u64::MAX, "", "\u{0}", "assistant", [], [[]], [null], {}, {"type": "x"}]);
+    let odd = json!([
+        null, true, -1, 0, 1e308, u64::MAX, "", "\u{0}", "assistant", [], [[]], [null], {},
+        {"type": "x"},
+    ]);
     let mut statuses = Vec::new();
     for way in ways().cycle().take(400) {
         let mut body = ask.body(way);

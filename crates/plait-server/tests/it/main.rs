@@ -1,7 +1,7 @@
 //! The server, through its sockets, on the small models under `fixtures/`. A test whose name starts
 //! with `s` and a number is that scenario of docs/serving.md.
 
-/// Makes two tests of a function that takes a family: for our own templates, and for published ones.
+/// Makes two tests of a function that takes a family: for our templates, and for published ones.
 macro_rules! in_every_family {
     ($($test:ident),* $(,)?) => {$(
         mod $test {

@@ -47,7 +47,8 @@ fn s16_no_part_of_a_stop_string_is_sent_in_any_field() {
     let body = json!({"prompt": "Go", "stop": "XYZ", "logprobs": 0, "stream": true});
     let chunks = events(&desk.post("/v1/completions", &body).body);
     let choices = || chunks.iter().map(|chunk| &chunk["choices"][0]);
-    assert_eq!(choices().map(|choice| choice["text"].as_str().unwrap()).collect::<String>(), "🙂 ");
+    let text: String = choices().map(|choice| choice["text"].as_str().unwrap()).collect();
+    assert_eq!(text, "🙂 ");
     assert!(choices().all(|choice| !choice.to_string().contains(['X', 'Y', 'Z'])), "{chunks:?}");
 
     let ask = Ask { stop: vec!["no".into(), "XYZ".into()], ..Ask::new("Go.") };
