@@ -104,10 +104,11 @@ def main() -> None:
         help="its source folder, with llama-quantize and llama-perplexity in build/bin",
     )
     parser.add_argument("--text", type=Path, required=True, help="the text to score")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the converted models")
     args = parser.parse_args()
     failures = 0
     with tempfile.TemporaryDirectory() as scratch:
-        quality = check_quality(args.plait, args.llama_cpp, args.text, Path(scratch))
+        quality = check_quality(args.plait, args.llama_cpp, args.text, args.keep or Path(scratch))
         for check in (check_replies(args.plait), quality):
             for passed, report in check:
                 print("ok    " if passed else "FAILED", report, flush=True)
