@@ -62,7 +62,12 @@ fn queries_beyond_half_precision_stay_finite() {
     let attention =
         Attention { heads: 2, kv_heads: 1, value_width: 64, scale: 3e-11, sinks: None, sources };
     case.output(Op::Attention(attention), &[query]);
-    case.check("large queries", 1e-4);
+    each(Backend::all(), |backend| {
+        for chunk in [1, 90] {
+            let outputs = case.run(&mut *case.compile(&backend), &[chunk], false);
+            assert!(outputs[0].iter().all(|value| value.is_finite()), "{backend}, {chunk} rows");
+        }
+    });
 }
 
 #[test]

@@ -19,46 +19,58 @@ fn folder(path: &str) -> PathBuf {
     if built_in.is_dir() { built_in } else { path.into() }
 }
 
-/// Gives `test` the name and the case of each family.
-fn each_family(test: impl Fn(&str, Case)) {
-    let entries = folder("fixtures").read_dir().expect("the current folder has `fixtures`");
-    let mut paths: Vec<PathBuf> = entries.map(|entry| entry.unwrap().path()).collect();
-    paths.sort();
-    each(paths, |path| {
-        let plan = plait_models::load(&Checkpoint::open(&path).unwrap()).unwrap().plan;
-        test(&path.file_name().unwrap().to_string_lossy(), Case { plan, ..Case::new(1, TOKENS) });
-    });
+fn fixture(name: &str) -> Case {
+    let checkpoint = Checkpoint::open(&folder("fixtures").join(name)).unwrap();
+    Case { plan: plait_models::load(&checkpoint).unwrap().plan, ..Case::new(1, TOKENS) }
 }
 
 /// The settings that people use.
-fn round(case: &mut Case) {
+fn rounded(name: &str) -> Case {
+    let mut case = fixture(name);
     case.plan = rewrite::quantize(&case.plan, Format::Q8_0).unwrap();
     (case.settings.exact, case.settings.cache) = (false, CacheFormat::F16);
+    case
 }
 
-#[test]
-fn families_agree_when_exact() {
-    each_family(|name, case| case.check(name, 1e-9));
+macro_rules! families {
+    ($($module:ident: $name:literal,)*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            fn agrees_when_exact() {
+                fixture($name).check($name, 1e-9);
+            }
+
+            #[test]
+            fn agrees_when_rounded() {
+                // Rounding changes some choices of experts and of entries to attend to.
+                rounded($name).check($name, if $name.starts_with("glm") { 0.3 } else { 0.05 });
+            }
+
+            #[test]
+            fn gives_trees_the_bits_of_their_paths() {
+                let mut case = rounded($name);
+                each(Backend::one_each(0), |backend| {
+                    check_trees([(); 2].map(|()| case.compile(&backend)), &mut case.rng, 4);
+                });
+            }
+        }
+    )*};
 }
 
-#[test]
-fn families_agree_when_rounded() {
-    each_family(|name, mut case| {
-        round(&mut case);
-        // Rounding changes some choices of experts and of entries to attend to.
-        case.check(name, if name.starts_with("glm") { 0.3 } else { 0.05 });
-    });
-}
-
-#[test]
-fn families_give_trees_the_bits_of_their_paths() {
-    each_family(|name, mut case| {
-        round(&mut case);
-        each(Backend::one_each(0), |backend| {
-            println!("{name}, {backend}");
-            check_trees([(); 2].map(|()| case.compile(&backend)), &mut case.rng, 4);
-        });
-    });
+families! {
+    deepseek_v4: "deepseek_v4",
+    gemma4_e: "gemma4_e",
+    gemma4_moe: "gemma4_moe",
+    glm_moe_dsa: "glm_moe_dsa",
+    llama: "llama",
+    qwen3: "qwen3",
+    qwen3_5: "qwen3_5",
+    qwen3_5_gguf: "qwen3_5.gguf",
+    qwen3_5_moe: "qwen3_5_moe",
+    rwkv7: "rwkv7",
+    rwkv_x: "rwkv_x",
 }
 
 /// A head's logits for four guesses after a prompt, after a token and after an accepted draft.

@@ -94,3 +94,31 @@ fn experts_take_values_beyond_half_precision() {
     case.settings.exact = false;
     case.check_step_sizes("large values", 1e-3);
 }
+
+#[test]
+fn narrow_experts_agree_beside_a_router_and_a_shared_expert() {
+    each([false, true], |has_shared| {
+        let mut case = Case::new(1, 5);
+        let x = case.input(32, -1.0, 1.0);
+        let linear = |case: &mut Case, x, rows| {
+            let weights = case.matrix(BF16, rows, case.plan.width(x));
+            case.output(Op::Linear { weights, groups: 1 }, &[x])
+        };
+        let (logits, scale) = (linear(&mut case, x, 4), case.vector(4, 0.5, 1.5));
+        if has_shared {
+            let inner = linear(&mut case, x, 32);
+            linear(&mut case, inner, 32);
+        }
+        let route =
+            Route { count: 2, scoring: Scoring::Softmax, bias: None, by_token: None, scale };
+        let route = case.push(Op::Route(route), &[logits]);
+        let experts = (0..4).map(|_| {
+            let [gate, up, down] = [(); 3].map(|()| case.matrix(BF16, 32, 32));
+            Expert { gate, up, down }
+        });
+        let gating = Gating { activation: Activation::Silu, limit: None };
+        let experts = Experts { experts: experts.collect(), gating };
+        case.output(Op::Experts(experts), &[x, route]);
+        case.check(&format!("shared {has_shared}"), EXACT);
+    });
+}

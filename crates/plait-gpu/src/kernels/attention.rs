@@ -58,7 +58,7 @@ impl Partials {
 
     /// `count` of the outputs of the row that starts at word `row`, from `column` on.
     pub fn merge(self, row: U, column: U, count: usize) -> Vec<F> {
-        let batch = self.shares.min(if count == 1 { 1 } else { 8 });
+        let batch = self.shares.min(if count == 1 { 1 } else { crate::knob("MERGE", 8) });
         let ([used], head, column) = (work(row).load(), column / self.width, column % self.width);
         let (peak, total, sums) =
             (Var::new(float(F::LOWEST)), Var::new(float(0.0)), vars(count, float(0.0)));

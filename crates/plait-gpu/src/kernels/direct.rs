@@ -16,7 +16,8 @@ use crate::{
     knob,
     trace::{
         Element, F, Halves, Shared, U, Var, await_inputs, barrier, block, each, float,
-        limit_registers, multiply_fragments, reduce, repeat, thread, vars, when, word,
+        keep_loads_in_place, limit_registers, multiply_fragments, reduce, repeat, thread, traits,
+        vars, when, word,
     },
     weights::layout::{TILE, WARP, interleave},
 };
@@ -36,25 +37,32 @@ struct Tiling {
     tiles: usize,
     rows: usize,
     has_unit: bool,
+    is_few: bool,
 }
 
-/// The warps that share each sum of a product in a pass of few rows.
-fn warps_along(product: &Operands) -> usize {
-    let strips = product.product.stack.strips();
-    (1 << (strips / knob("STRIPS", 1)).max(1).ilog2()).min(knob("ALONG", 8))
+/// The warps that share each sum, in a launch that has this many `tiles` for a row. Fewer and longer
+/// streams of weights are faster, as long as there are enough of them to fill the device.
+fn warps_along(product: &Operands, tiles: usize) -> usize {
+    let most = product.product.stack.strips().min(knob("ALONG", 8));
+    1 << (knob("BUSY", 2200) / tiles).clamp(1, most).ilog2()
 }
 
 impl Tiling {
-    fn new(product: &Operands, traits: Traits, rows: Option<usize>, warps: usize) -> Self {
+    fn new(
+        product: &Operands,
+        traits: Traits,
+        rows: Option<usize>,
+        [along, warps]: [usize; 2],
+    ) -> Self {
         let has_unit = traits.unit == Unit::Open && !product.is_exact();
-        let along = if rows.is_some() { warps_along(product) } else { knob("MANY_ALONG", 1) };
+        let is_few = rows.is_some();
         let rows = match rows.unwrap_or(knob("MANY_ROWS", 64)) {
             _ if product.is_routed() => 1,
             rows if has_unit => rows.max(GROUP).min(knob("MOST_ROWS", 64)),
             rows => rows.min(GROUP),
         };
         let tiles = if rows > GROUP { knob("TILES", 2) } else { 1 };
-        Self { along, across: warps / along, tiles, rows, has_unit }
+        Self { along, across: warps / along, tiles, rows, has_unit, is_few }
     }
 }
 
@@ -62,8 +70,11 @@ impl Tiling {
 pub fn job<'a>(products: Vec<Operands>, traits: Traits, rows: Option<usize>) -> Job<'a> {
     let least =
         if rows.is_none_or(|rows| rows > GROUP) { knob("WIDE_WARPS", 8) } else { knob("WARPS", 4) };
-    let warps = products.iter().filter(|_| rows.is_some()).map(warps_along).fold(least, usize::max);
-    let tiling = move |product: &Operands| Tiling::new(product, traits, rows, warps);
+    let tiles = products.iter().map(|own| own.product.slots * own.product.stack.tiles()).sum();
+    let along = move |product: &Operands| rows.map_or(1, |_| warps_along(product, tiles));
+    let warps = products.iter().map(along).fold(least, usize::max);
+    let tiling =
+        move |product: &Operands| Tiling::new(product, traits, rows, [along(product), warps]);
     let steps: Vec<Option<usize>> =
         products.iter().map(|own| (!own.is_sorted).then(|| tiling(own).rows)).collect();
     let classes = Class::of(products, |product| tiling(product).across * tiling(product).tiles);
@@ -101,8 +112,22 @@ fn multiply(assignment: &Assignment, tiling: Tiling) {
             place.prefetch(is_scout & strip.is_below(stack.strips()), stack.layout.strip_bytes());
         }
     };
+    let fetch = |strip: U| -> Vec<Vec<U>> {
+        let fetch = |&address: &U| reader.fetch(address + strip * reader.strip_size(), lane);
+        addresses.iter().map(fetch).collect()
+    };
+    let is_held = tiling.is_few
+        && tiles * stack.layout.strip_bytes()
+            <= knob("HELD", if traits().target.overlaps_kernels() { 0 } else { 5000 });
+    let held: Vec<Vec<Var<u32>>> = match is_held {
+        true => fetch(first_strip)
+            .into_iter()
+            .map(|all| all.into_iter().map(Var::new).collect())
+            .collect(),
+        false => Vec::new(),
+    };
     if !assignment.like.is_sorted {
-        (0..ahead.min(stack.strips().div_ceil(along)))
+        (usize::from(is_held)..ahead.min(stack.strips().div_ceil(along)))
             .for_each(|turn| prefetch(first_strip + turn * along));
     }
     if !is_routed {
@@ -118,8 +143,19 @@ fn multiply(assignment: &Assignment, tiling: Tiling) {
             if ahead > 0 && stack.strips() > ahead * along {
                 prefetch(strip + ahead * along);
             }
-            let load = |&address: &U| reader.load(address + strip * reader.strip_size(), lane);
-            let shares: Vec<_> = addresses.iter().map(load).collect();
+            let words = match is_held {
+                true => held.iter().map(|all| all.iter().map(Var::get).collect()).collect(),
+                false => fetch(strip),
+            };
+            if is_held && stack.strips() > along {
+                when((strip + along).is_below(stack.strips()), || {
+                    held.iter()
+                        .flatten()
+                        .zip(fetch(strip + along).concat())
+                        .for_each(|(held, new)| held.set(new));
+                });
+            }
+            let shares: Vec<_> = words.into_iter().map(|words| reader.decode(words)).collect();
             sums.add_strip(strip, &shares);
         });
 
@@ -146,7 +182,9 @@ fn multiply(assignment: &Assignment, tiling: Tiling) {
             let sum = (0..along).map(|part| first.skip(part * rows * pitch).float());
             store(index / width, index % width, sum.reduce(|a, b| a + b).expect("there are parts"));
         });
-        barrier();
+        if assignment.like.is_sorted {
+            barrier();
+        }
     });
 }
 
@@ -183,6 +221,12 @@ impl UnitSums {
 impl Sums for UnitSums {
     fn add_strip(&self, strip: U, shares: &[Share]) {
         let (groups, tiles) = (self.visits.len(), shares.len());
+        let inputs: Vec<_> =
+            self.visits.iter().map(|own| own[0].input + (strip * WARP + self.lane % 4)).collect();
+        let fetch =
+            |piece: usize| inputs.iter().map(|first| first.skip(4 * piece).load()).collect();
+        let ahead = (knob("LOADS", 8) / groups).clamp(1, PIECES);
+        let mut fetched: Vec<Vec<[U; 4]>> = (0..ahead).map(fetch).collect();
         let mut sums = Vec::new();
         for (group, [_, visits @ ..]) in self.visits.iter().enumerate() {
             // Scales are powers of two, so changing from one to another is exact.
@@ -199,13 +243,17 @@ impl Sums for UnitSums {
                 })
             }));
         }
-        let inputs: Vec<_> =
-            self.visits.iter().map(|own| own[0].input + (strip * WARP + self.lane % 4)).collect();
         for piece in 0..PIECES {
+            if piece + ahead < PIECES {
+                fetched.push(fetch(piece + ahead));
+            }
+            if (piece == 0 || piece + ahead < PIECES) && knob("FENCE", 1) == 1 {
+                keep_loads_in_place();
+            }
             let unpack = |share: &Share| [0, 1].map(|half| share.piece(half, piece, false).words());
             let words: Vec<[[U; 4]; 2]> = shares.iter().map(unpack).collect();
             for group in 0..groups {
-                let x = inputs[group].skip(4 * piece).load();
+                let x = fetched[piece][group];
                 for (tile, [low, high]) in words.iter().enumerate() {
                     let sums = &mut sums[group * tiles + tile];
                     for at in [0, 2] {

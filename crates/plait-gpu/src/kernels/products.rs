@@ -4,7 +4,7 @@ use super::{Rows, Setting, work};
 use crate::{
     graph::{Encoding, Node, Precision, Product, Task},
     tables::Pass,
-    trace::{B, Pointer, U, block, blocks, parameter, repeat, word},
+    trace::{B, Pointer, U, block, blocks, parameter, repeat, when, word},
     weights::{Stack, layout::STRIP},
 };
 
@@ -178,14 +178,20 @@ impl Assignment {
             (start + 2 * members + first, count)
         });
         let count = list.map_or(self.rows, |(_, count)| count);
-        repeat(block()[1] * len, count, blocks()[1] * len, |first| {
+        let batch = |first: U| {
             body((count - first).min(len), &|index| {
                 let index = (first + index).min(count - 1);
                 let Some((list, _)) = list else { return self.visit(index, self.layer) };
                 let [visit] = work(list + index).load();
                 self.visit(visit / slots, visit % slots)
             });
-        });
+        };
+        // The grid covers all rows, but it cannot know how many visits an expert gets.
+        let first = block()[1] * len;
+        match list {
+            Some(_) => repeat(first, count, blocks()[1] * len, batch),
+            None => when(first.is_below(count), || batch(first)),
+        }
     }
 
     fn visit(&self, row: U, slot: U) -> Visit {

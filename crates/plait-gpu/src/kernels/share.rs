@@ -46,25 +46,38 @@ impl Reader {
         self.layout.strip_bytes() / 16
     }
 
-    /// The share of thread `lane` of the strip at `address`.
-    pub fn load(&self, address: U, lane: U) -> Share {
+    /// Starts to load the share of thread `lane` of the strip at `address`: its codes, its scales,
+    /// and any block scales.
+    pub fn fetch(&self, address: U, lane: U) -> Vec<U> {
         let Self { layout, buffer, .. } = *self;
-        let [scales, blocks, _] = layout.sections();
+        let [scales, blocks, end] = layout.sections();
         let first = buffer.far::<4>(address) + lane;
         let codes = (0..layout.code_words() / 2).flat_map(|run| first.skip(run * WARP).stream());
-        let codes = codes.collect();
-        let fields = match layout.scale_words() {
-            0 => Vec::new(),
-            1 => (buffer.far::<1>(address) + lane).skip(scales).stream().to_vec(),
-            2 => (buffer.far::<2>(address) + lane).skip(scales / 2).stream().to_vec(),
-            _ => first.skip(scales / 4).stream().to_vec(),
-        };
-        let blocks = matches!(layout.scales, Scales::Multiplier(_))
-            .then(|| (buffer.far::<2>(address) + lane / 4).skip(blocks / 2).stream());
+        let mut words: Vec<U> = codes.collect();
+        match layout.scale_words() {
+            0 => {}
+            1 => words.extend((buffer.far::<1>(address) + lane).skip(scales).stream()),
+            2 => words.extend((buffer.far::<2>(address) + lane).skip(scales / 2).stream()),
+            _ => words.extend(first.skip(scales / 4).stream()),
+        }
+        if end > blocks {
+            words.extend((buffer.far::<2>(address) + lane / 4).skip(blocks / 2).stream());
+        }
+        words
+    }
+
+    pub fn load(&self, address: U, lane: U) -> Share {
+        self.decode(self.fetch(address, lane))
+    }
+
+    pub fn decode(&self, mut codes: Vec<U>) -> Share {
+        let layout = self.layout;
+        let mut fields = codes.split_off(2 * layout.code_words());
+        let blocks = fields.split_off(layout.scale_words());
         let groups = if fields.is_empty() { 0 } else { SHARE / layout.group() };
         let scales = (0..2 * groups).map(|index| {
             let (output, group) = (index / groups, index % groups);
-            let block = blocks.map(|both: [U; 2]| both[output]);
+            let block = blocks.get(output).copied();
             Scale::new(layout, &fields, block, layout.scale_start(output, group))
         });
         Share { reader: *self, codes, scales: scales.collect() }

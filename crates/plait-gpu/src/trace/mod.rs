@@ -26,7 +26,7 @@ pub use halves::{Halves, Piece, saturate};
 pub use matrices::{Cooperative, Role, subgroup};
 pub use memory::{Buffer, Element, Pointer, Shared};
 pub use numbers::{B, F, U, float, parameter, word};
-pub use ptx::{await_inputs, load_fragment, multiply_fragments};
+pub use ptx::{await_inputs, keep_loads_in_place, load_fragment, multiply_fragments};
 pub use translate::Code;
 use xxhash_rust::xxh3::Xxh3Default;
 

@@ -22,7 +22,8 @@ primitives! {
     fn subtract_words(a: u32, b: u32) -> u32 { a - b }
     fn multiply_words(a: u32, b: u32) -> u32 { a * b }
     fn divide_words(a: u32, b: u32) -> u32 { a / b }
-    fn remainder(a: u32, b: u32) -> u32 { a % b }
+    // CubeCL 0.11.4 can simplify `a % 1` to `a`.
+    fn remainder(a: u32, b: u32) -> u32 { a - a / b * b }
     fn and_words(a: u32, b: u32) -> u32 { a & b }
     fn or_words(a: u32, b: u32) -> u32 { a | b }
     fn xor_words(a: u32, b: u32) -> u32 { a ^ b }

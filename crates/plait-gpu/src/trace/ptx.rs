@@ -122,6 +122,12 @@ pub fn await_inputs() {
     }
 }
 
+/// Stops NVIDIA's compiler from moving loads past this point, which it does to save registers or
+/// to fill them, whatever that costs. Every thread of the warp must take part.
+pub fn keep_loads_in_place() {
+    Instruction::new("bar.warp.sync 0xffffffff;", &[], Effect::Writes).run();
+}
+
 pub(super) fn stream<const N: usize>(place: Pointer<N>) -> [U; N] {
     let vector = if N == 1 { String::new() } else { format!(".v{N}") };
     let hint = ["L1::no_allocate", "cs"][crate::knob("HINT", 0)];

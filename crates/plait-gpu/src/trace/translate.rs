@@ -108,7 +108,7 @@ fn mend_shared_types(mut module: Vec<u32>) -> Vec<u32> {
     while let Some(&first) = rest.first() {
         match (first & 0xffff, rest.split_off_mut(..first as usize >> 16)) {
             (TYPE_POINTER, Some(&mut [_, id, WORKGROUP, pointee])) => {
-                drop(pointees.insert(id, pointee))
+                pointees.extend([(id, pointee)])
             }
             (VARIABLE, Some([_, kind, _, WORKGROUP])) => *kind = pointees[&*kind],
             _ => {}

@@ -88,7 +88,14 @@ pub fn job<'a>(setting: Setting<'a>, nodes: &[usize]) -> Option<Job<'a>> {
         }
     }
     let widest = groups.iter().filter_map(|group| group.widest_sum(setting)).max().unwrap_or(0);
-    let least = if teams.is_empty() { LEAST_THREADS } else { 2 * LEAST_THREADS };
+    // A merge reads so much for each thread that it should be spread over many blocks.
+    let merges = nodes.iter().any(|&index| matches!(all[index].task, Task::Merge(_)));
+    let least = match () {
+        _ if !teams.is_empty() => 2 * LEAST_THREADS,
+        _ if merges => crate::knob("MERGE_THREADS", WARP),
+        _ if setting.graph.is_few() => crate::knob("FEW_THREADS", LEAST_THREADS),
+        _ => LEAST_THREADS,
+    };
     let threads = widest
         .div_ceil(Piece::LEN)
         .next_power_of_two()
