@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// From this many rows on, NVIDIA's library is faster than reading packed weights.
-const LIBRARY_ROWS: usize = 257;
+const LIBRARY_ROWS: usize = 192;
 /// The longest side of a grid that every device allows.
 const MOST_ROWS: usize = 65_535;
 const FIRST_TABLE_BYTES: usize = 1 << 20;

@@ -34,16 +34,9 @@ pub enum Kind {
 
 impl Kind {
     pub fn few(part: Part, rows: usize, traits: Traits) -> Self {
-        // A matrix instruction takes eight rows, and without one, a block does.
+        // Without a matrix unit, a block takes at most eight rows.
         let rows = rows.next_power_of_two();
-        Self::Few(
-            part,
-            if traits.unit == Unit::Open {
-                rows.max(crate::knob("LEAST_ROWS", 8))
-            } else {
-                rows.min(8)
-            },
-        )
+        Self::Few(part, if traits.unit == Unit::Open { rows } else { rows.min(8) })
     }
 
     pub fn graph(self, blueprint: &Blueprint) -> &Graph {

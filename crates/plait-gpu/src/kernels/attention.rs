@@ -72,6 +72,7 @@ impl Partials {
                 (work::<2>(row + self.peak(head, share)).get(), sums, (first + at).is_below(used))
             });
             let parts: Vec<_> = parts.collect();
+            crate::trace::keep_loads_in_place();
             let new = parts.iter().fold(peak.get(), |peak, part| peak.max(part.0[0]));
             let kept = (peak.get() - new).exp();
             let weights: Vec<F> =

@@ -6,6 +6,7 @@ pub mod direct;
 mod logs;
 pub mod products;
 pub mod recurrence;
+mod ring;
 pub mod route;
 pub mod rows;
 mod scores;
@@ -14,6 +15,7 @@ mod share;
 pub mod staged;
 mod sums;
 pub mod unpack;
+mod warp_sums;
 
 use std::array;
 

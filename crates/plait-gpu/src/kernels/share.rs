@@ -4,6 +4,7 @@ use std::array;
 
 use plait_weights::{Format, Levels};
 
+use super::ring::Slot;
 use crate::{
     trace::{Buffer, Element, F, Halves, Piece, Shared, U, barrier, each, word},
     weights::layout::{Layout, SHARE, Scales, WARP},
@@ -11,6 +12,24 @@ use crate::{
 
 /// The pieces of a share, for each of its two outputs.
 pub const PIECES: usize = SHARE / Piece::LEN;
+
+/// Where a strip is.
+trait Strip: Copy {
+    /// The run of `N` words that is `index` such runs after word `first`.
+    fn run<const N: usize>(self, first: usize, index: U) -> [U; N];
+}
+
+impl Strip for (Buffer, U) {
+    fn run<const N: usize>(self, first: usize, index: U) -> [U; N] {
+        (self.0.far(self.1) + index).skip(first / N).stream()
+    }
+}
+
+impl Strip for Slot {
+    fn run<const N: usize>(self, first: usize, index: U) -> [U; N] {
+        self.weights(first, index)
+    }
+}
 
 /// Reads strips of one layout.
 #[derive(Clone, Copy)]
@@ -46,24 +65,30 @@ impl Reader {
         self.layout.strip_bytes() / 16
     }
 
-    /// Starts to load the share of thread `lane` of the strip at `address`: its codes, its scales,
-    /// and any block scales.
-    pub fn fetch(&self, address: U, lane: U) -> Vec<U> {
-        let Self { layout, buffer, .. } = *self;
-        let [scales, blocks, end] = layout.sections();
-        let first = buffer.far::<4>(address) + lane;
-        let codes = (0..layout.code_words() / 2).flat_map(|run| first.skip(run * WARP).stream());
+    /// The words of thread `lane`'s share: its codes, its scales, and any block scales.
+    fn gather(&self, strip: impl Strip, lane: U) -> Vec<U> {
+        let [scales, blocks, end] = self.layout.sections();
+        let codes = (0..scales).step_by(4 * WARP).flat_map(|first| strip.run::<4>(first, lane));
         let mut words: Vec<U> = codes.collect();
-        match layout.scale_words() {
+        match self.layout.scale_words() {
             0 => {}
-            1 => words.extend((buffer.far::<1>(address) + lane).skip(scales).stream()),
-            2 => words.extend((buffer.far::<2>(address) + lane).skip(scales / 2).stream()),
-            _ => words.extend(first.skip(scales / 4).stream()),
+            1 => words.extend(strip.run::<1>(scales, lane)),
+            2 => words.extend(strip.run::<2>(scales, lane)),
+            _ => words.extend(strip.run::<4>(scales, lane)),
         }
         if end > blocks {
-            words.extend((buffer.far::<2>(address) + lane / 4).skip(blocks / 2).stream());
+            words.extend(strip.run::<2>(blocks, lane / 4));
         }
         words
+    }
+
+    /// Starts to load a share of the strip at `address`.
+    pub fn fetch(&self, address: U, lane: U) -> Vec<U> {
+        self.gather((self.buffer, address), lane)
+    }
+
+    pub fn take(&self, slot: Slot, lane: U) -> Vec<U> {
+        self.gather(slot, lane)
     }
 
     pub fn load(&self, address: U, lane: U) -> Share {

@@ -26,7 +26,10 @@ pub use halves::{Halves, Piece, saturate};
 pub use matrices::{Cooperative, Role, subgroup};
 pub use memory::{Buffer, Element, Pointer, Shared};
 pub use numbers::{B, F, U, float, parameter, word};
-pub use ptx::{await_inputs, keep_loads_in_place, load_fragment, multiply_fragments};
+pub use ptx::{
+    SharedAddress, await_copies, await_inputs, close_copies, keep_loads_in_place, load_fragment,
+    multiply_fragments, start_next_kernel,
+};
 pub use translate::Code;
 use xxhash_rust::xxh3::Xxh3Default;
 
@@ -113,7 +116,9 @@ impl Kernel {
             steps: Vec::new(),
             hasher,
         }));
-        ptx::start_next_kernel();
+        if name != "multiply" || crate::knob("LATE", 0) == 0 {
+            ptx::start_next_kernel();
+        }
         body();
         RECORDING.take().expect("recordings do not nest")
     }

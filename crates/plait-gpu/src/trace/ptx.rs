@@ -1,6 +1,6 @@
 //! The instructions that only NVIDIA's devices have.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, ops::Add};
 
 use cubecl_core::{
     ir::{
@@ -13,8 +13,8 @@ use cubecl_core::{
 use cubecl_cpp::cuda::ptx::GenericToSharedOp;
 
 use super::{
-    Buffer, Element, F, Pointer, Reg, U, Values, block, compute, memory::split, parameter, perform,
-    thread, traits, when,
+    Buffer, Element, F, Pointer, Reg, Shared, U, Values, block, compute, memory::split, parameter,
+    perform, thread, traits, when,
 };
 use crate::device::Target;
 
@@ -98,7 +98,7 @@ pub(super) fn pure<I, T: CubePrimitive>(code: &str, inputs: &[Reg<I>]) -> Reg<T>
     Instruction::new(code, &inputs, Effect::None).result(T::__expand_as_type)
 }
 
-pub(super) fn start_next_kernel() {
+pub fn start_next_kernel() {
     if overlaps() {
         Instruction::new("griddepcontrol.launch_dependents;", &[], Effect::Hidden).run();
     }
@@ -125,13 +125,17 @@ pub fn await_inputs() {
 /// Stops NVIDIA's compiler from moving loads past this point, which it does to save registers or
 /// to fill them, whatever that costs. Every thread of the warp must take part.
 pub fn keep_loads_in_place() {
-    Instruction::new("bar.warp.sync 0xffffffff;", &[], Effect::Writes).run();
+    if is_spoken() {
+        Instruction::new("bar.warp.sync 0xffffffff;", &[], Effect::Writes).run();
+    }
+}
+
+fn vector(words: usize) -> String {
+    if words == 1 { String::new() } else { format!(".v{words}") }
 }
 
 pub(super) fn stream<const N: usize>(place: Pointer<N>) -> [U; N] {
-    let vector = if N == 1 { String::new() } else { format!(".v{N}") };
-    let hint = ["L1::no_allocate", "cs"][crate::knob("HINT", 0)];
-    let code = format!("ld.global.{hint}{vector}.u32 $0, [$1];");
+    let code = format!("ld.global.L1::no_allocate{}.u32 $0, [$1];", vector(N));
     Instruction::new(code, &[untyped(place.address())], Effect::Reads).results(Element::Word)
 }
 
@@ -148,13 +152,62 @@ impl Pointer<4> {
     }
 }
 
+/// A byte of shared memory.
+#[derive(Clone, Copy)]
+pub struct SharedAddress(U);
+
+impl Pointer<4> {
+    fn shared_address(self) -> SharedAddress {
+        SharedAddress(compute(("shared address", self), move |scope, values| {
+            let place = self.value(scope, values);
+            scope.register_with_result(&GenericToSharedOp::new(scope.ctx_mut(), place)).into()
+        }))
+    }
+}
+
+impl Shared<4> {
+    pub fn address(&self) -> SharedAddress {
+        self.at(0).shared_address()
+    }
+}
+
+impl Add<U> for SharedAddress {
+    type Output = Self;
+
+    fn add(self, bytes: U) -> Self {
+        Self(self.0 + bytes)
+    }
+}
+
+impl SharedAddress {
+    pub fn load<const N: usize>(self, offset: usize) -> [U; N] {
+        let code = format!("ld.shared{}.u32 $0, [$1+{offset}];", vector(N));
+        Instruction::new(code, &[untyped(self.0)], Effect::Reads).results(Element::Word)
+    }
+
+    /// Starts a copy to `offset` bytes from here.
+    pub fn copy<const N: usize>(self, offset: usize, from: Pointer<N>) {
+        let caches = if N == 4 { "cg" } else { "ca" };
+        let code = format!("cp.async.{caches}.shared.global [$0+{offset}], [$1], {};", 4 * N);
+        Instruction::new(code, &[untyped(self.0), untyped(from.address())], Effect::Writes).run();
+    }
+}
+
+/// Makes a batch of the copies that have been started since the last one.
+pub fn close_copies() {
+    Instruction::new("cp.async.commit_group;", &[], Effect::Writes).run();
+}
+
+/// Waits for all but the `latest` batches of the whole warp.
+pub fn await_copies(latest: usize) {
+    Instruction::new(format!("cp.async.wait_group {latest};"), &[], Effect::Writes).run();
+    keep_loads_in_place();
+}
+
 /// A warp's share of four 8 by 8 matrices of halves in shared memory. Each thread gives the place
 /// of one of their lines.
 pub fn load_fragment(line: Pointer<4>, transposed: bool) -> [U; 4] {
-    let address: U = compute(("shared address", line), move |scope, values| {
-        let place = line.value(scope, values);
-        scope.register_with_result(&GenericToSharedOp::new(scope.ctx_mut(), place)).into()
-    });
+    let address = line.shared_address().0;
     let order = if transposed { ".trans" } else { "" };
     let code = format!("ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 $0, [$1];");
     Instruction::new(code, &[untyped(address)], Effect::Reads).results(Element::Word)
