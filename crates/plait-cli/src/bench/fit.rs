@@ -8,6 +8,9 @@ use plait_engine::{Model, Options, Setup};
 use super::{Arguments, case::Case};
 use crate::load;
 
+/// The engine runs a request only if it has room for somewhat more tokens than it holds.
+const ROOM_TO_RUN: usize = 128;
+
 /// How many of a random model's layers run.
 #[derive(Clone, Copy)]
 pub enum Layers {
@@ -69,7 +72,8 @@ fn options(arguments: &Arguments, model: &Model, cases: &[Case]) -> Result<Optio
         // Many short sequences need the room of a few long ones.
         let sizes = Setup::closest(model, &options)?;
         let full_ones = |case: &Case| {
-            let bytes = case.states().saturating_mul(sizes.state_bytes(case.length() + 1));
+            let tokens = context.min(case.length() + ROOM_TO_RUN);
+            let bytes = case.states().saturating_mul(sizes.state_bytes(tokens));
             bytes.div_ceil(sizes.state_bytes(context).max(1))
         };
         cases.iter().map(full_ones).max().unwrap_or(1)
