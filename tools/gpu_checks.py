@@ -19,7 +19,7 @@ MOST_KL = 4e-3
 # The rows of a step on each path through the kernels.
 PATHS = {"prefill": "512", "decode": "1"}
 # The sanitizer is slow, so by default it sees only the tests that cover the most kinds of kernel.
-SANITIZED = ["families_agree", "heads_agree", "experts_agree", "sources_sel", "selections_agree"]
+SANITIZED = ["heads_agree", "gives_trees", "experts_agree", "sources_sel"]
 
 
 def within(what: str, value: float, limit: float) -> Row:

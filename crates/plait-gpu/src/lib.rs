@@ -82,10 +82,3 @@ pub fn compile(
 ) -> Result<Box<dyn Program>> {
     Ok(Box::new(GpuProgram::new(plan, settings, options, host)?))
 }
-
-#[doc(hidden)]
-pub static GENERATION: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
-}

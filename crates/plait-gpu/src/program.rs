@@ -45,7 +45,6 @@ pub struct GpuProgram {
     /// Each output and then the peaks, with the number of words that the last step gave it.
     outputs: Vec<(HostBuffer, usize)>,
     times: StageTimes,
-    tuning: (usize, Weights),
 }
 
 impl GpuProgram {
@@ -100,7 +99,6 @@ impl GpuProgram {
             blueprint,
             heap,
             host,
-            tuning: (0, weights),
         })
     }
 
@@ -204,12 +202,11 @@ impl GpuProgram {
     fn pass_of_many(&mut self, spans: &[(&Span, Range<usize>, usize)]) -> Result<()> {
         let rows = spans.iter().map(|(_, tokens, _)| tokens.len()).sum();
         let has_library = self.blueprint.graph(Part::Prefix, Mode::Library).is_some();
-        let kind =
-            Kind::Many(if has_library && rows >= crate::knob("LIBRARY_ROWS", LIBRARY_ROWS) {
-                Mode::Library
-            } else {
-                Mode::Many
-            });
+        let kind = Kind::Many(if has_library && rows >= LIBRARY_ROWS {
+            Mode::Library
+        } else {
+            Mode::Many
+        });
         self.tables.begin(rows);
         // For each wanted row: its span's number, its index there, and its row in the pass.
         let (mut first, mut wanted) = (0, Vec::new());
@@ -249,24 +246,13 @@ impl GpuProgram {
         }
         let mut clocks = vec![0_u64; self.clocks];
         self.heap.device.read(Buffer::Clock, &mut [(0, bytemuck::cast_slice_mut(&mut clocks))])?;
-        for (kind, script) in &self.scripts.all {
-            let pairs = clocks
-                .get(script.first_clock..)
-                .unwrap_or_default()
-                .windows(2)
-                .zip(script.launches.windows(2));
-            let mut text = String::new();
-            for (pair, launches) in pairs {
+        for script in self.scripts.all.values() {
+            // The last launch has none after it to say when it ended.
+            let own = clocks.get(script.first_clock..script.first_clock + script.launches.len());
+            for (pair, &stage) in own.unwrap_or_default().windows(2).zip(&script.launches) {
                 // A pass that failed half way leaves nonsense.
-                let nanoseconds =
-                    u64::try_from(pair[1].wrapping_sub(pair[0]).cast_signed()).unwrap_or(0);
-                self.times[launches[0].0 as usize] += Duration::from_nanos(nanoseconds);
-                text += &format!(" {}:{nanoseconds}", launches[0].1);
-            }
-            if crate::knob("PROFILE", 0) == 1
-                && clocks.get(script.first_clock).is_some_and(|&x| x != 0)
-            {
-                println!("PROFILE {}{text}", format!("{kind:?}").replace(' ', ""));
+                let nanoseconds = u64::try_from(pair[1].wrapping_sub(pair[0]).cast_signed());
+                self.times[stage as usize] += Duration::from_nanos(nanoseconds.unwrap_or(0));
             }
         }
         self.heap.device.clear(Buffer::Clock, 0, 8 * self.clocks)
@@ -297,28 +283,6 @@ impl Program for GpuProgram {
     }
 
     fn compute(&mut self, spans: &[Span]) -> Result<()> {
-        let generation = crate::GENERATION.load(std::sync::atomic::Ordering::Relaxed);
-        if generation != self.tuning.0 {
-            self.tuning.0 = generation;
-            let old = Blueprint::new(
-                &self.plan,
-                self.blueprint.layout.settings(),
-                self.blueprint.traits,
-                &self.tuning.1,
-                &|_| None,
-            );
-            let old = std::mem::replace(&mut self.blueprint, old);
-            self.blueprint.layout = old.layout;
-            self.scripts.all.clear();
-            for (buffer, bytes) in self.blueprint.buffers() {
-                self.heap.device.allocate(buffer, bytes)?;
-            }
-            self.heap.device.write(
-                Buffer::Constants,
-                0,
-                bytemuck::cast_slice(&self.blueprint.constants.words),
-            )?;
-        }
         // The kernels follow these states' blocks without further checks.
         self.blueprint.layout.check(spans)?;
         let (mut rows, mut wanted, mut all) = (0, 0, Vec::new());

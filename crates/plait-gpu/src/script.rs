@@ -136,11 +136,7 @@ fn products<'a>(setting: Setting<'a>, slot: &Slot, kind: Kind, actions: &mut Vec
                 }),
             ]),
             _ if rows.is_some() => straight.push(operands),
-            Precision::Half
-                if setting.traits.unit == Unit::Open && crate::knob("STAGED", 0) == 0 =>
-            {
-                straight.push(operands)
-            }
+            Precision::Half if setting.traits.unit == Unit::Open => straight.push(operands),
             _ => through_shared.push(operands),
         }
     }
@@ -160,9 +156,9 @@ pub struct Segment {
 
 pub struct Script {
     pub segments: Vec<Segment>,
-    /// The first launch's clock, and each launch's stage and name.
+    /// The first launch's clock, and each launch's stage.
     pub first_clock: usize,
-    pub launches: Vec<(Stage, &'static str)>,
+    pub launches: Vec<Stage>,
 }
 
 /// A program's scripts, each written when it is first needed.
@@ -228,7 +224,7 @@ impl Scripts {
                         parameters,
                         grid,
                     }));
-                    script.launches.push((stage, name));
+                    script.launches.push(stage);
                 }
                 Action::Library(product) => segment.commands.push(Command::Library(product)),
                 Action::Host(node) => {

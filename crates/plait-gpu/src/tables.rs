@@ -3,9 +3,11 @@
 //! The table starts with the number of rows, the places of the runs and of the moves, and the
 //! number of moves. A record for each row follows. Addresses count 16 bytes of the state.
 
+use std::ops::Range;
+
 use plait_plan::{Block, LogId, Span, State};
 
-use crate::trace::{Buffer, U, repeat};
+use crate::trace::{Buffer, U, parameter, repeat};
 
 /// No address, or a position that no token has.
 pub const NOWHERE: u32 = u32::MAX;
@@ -68,7 +70,7 @@ impl Row {
     }
 
     pub fn directory(self, log: LogId) -> Directory {
-        let first = Buffer::Tables.at(self.directories + crate::trace::parameter(2 * log.0));
+        let first = Buffer::Tables.at(self.directories + parameter(2 * log.0));
         Directory { pages: first.word(), drafts: first.skip(1).word() }
     }
 }
@@ -186,7 +188,7 @@ impl Tables {
     }
 
     /// Adds some `tokens` of a span, which for a draft are all of them, from row `first` on.
-    pub fn add_span(&mut self, first: usize, span: &Span, tokens: std::ops::Range<usize>) {
+    pub fn add_span(&mut self, first: usize, span: &Span, tokens: Range<usize>) {
         let (registers, directories) =
             (address(span.state.registers()), self.directories(span.state));
         let drafted_from = span.parents.map_or(NOWHERE, |_| span.state.position() as u32);

@@ -16,6 +16,7 @@ use crate::{
 
 /// Values start on cache lines.
 const ALIGNMENT: usize = 64;
+const WIDE_ROW: usize = 8192;
 
 impl Node {
     /// Whether a row-wise reader can compute it on the spot.
@@ -29,7 +30,11 @@ impl Node {
     }
 
     /// The slots that must pass between an `input` and this node.
-    fn gap(&self, input: &Node) -> usize {
+    fn gap(&self, input: &Node, is_few: bool) -> usize {
+        // One block sums a whole row, and with few rows, it would be slow to compute a wide one too.
+        if is_few && matches!(&self.task, Task::Row(Op::Norm(norm)) if norm.part > WIDE_ROW) {
+            return 1;
+        }
         let is_row_wise =
             matches!(self.task, Task::Row(_) | Task::Fold | Task::Encode(_) | Task::Peaks);
         usize::from(!(is_row_wise && self.history().is_none() && input.is_inline()))
@@ -91,10 +96,10 @@ impl Graph {
     }
 
     fn take_turns(&mut self) {
-        let nodes = &mut self.nodes;
+        let (is_few, nodes) = (self.is_few(), &mut self.nodes);
         let needs = |nodes: &[Node], index: usize| -> Vec<(usize, usize)> {
             let node = &nodes[index];
-            let inputs = node.inputs.iter().map(|&input| (input, node.gap(&nodes[input])));
+            let inputs = node.inputs.iter().map(|&input| (input, node.gap(&nodes[input], is_few)));
             inputs.chain(node.after.iter().map(|&writer| (writer, 1))).collect()
         };
         for index in 0..nodes.len() {

@@ -17,16 +17,17 @@ use super::{
 use crate::{
     device::{Traits, Unit},
     graph::Node,
-    tables::{Row, Run},
+    tables::{Row, Run, Shape},
     trace::{
-        B, Element, F, Piece, Role, Shared, U, Var, await_inputs, barrier, block, float, reduce,
-        repeat, thread, vars, when, word,
+        B, Element, F, Piece, Role, Shared, U, Var, await_inputs, barrier, block, blocks, float,
+        keep_loads_in_place, reduce, repeat, thread, vars, when, word,
     },
 };
 
 /// About as many blocks as a large device runs at once.
 const BUSY_BLOCKS: usize = 264;
 const MOST_SHARES: usize = 64;
+const MERGED_TOGETHER: usize = 16;
 /// Sums are rescaled only when a score passes their reference by this much, which halves can bear.
 const SLACK: f32 = 5.5;
 
@@ -58,7 +59,7 @@ impl Partials {
 
     /// `count` of the outputs of the row that starts at word `row`, from `column` on.
     pub fn merge(self, row: U, column: U, count: usize) -> Vec<F> {
-        let batch = self.shares.min(if count == 1 { 1 } else { crate::knob("MERGE", 8) });
+        let batch = self.shares.min(if count == 1 { 1 } else { MERGED_TOGETHER });
         let ([used], head, column) = (work(row).load(), column / self.width, column % self.width);
         let (peak, total, sums) =
             (Var::new(float(F::LOWEST)), Var::new(float(0.0)), vars(count, float(0.0)));
@@ -72,7 +73,7 @@ impl Partials {
                 (work::<2>(row + self.peak(head, share)).get(), sums, (first + at).is_below(used))
             });
             let parts: Vec<_> = parts.collect();
-            crate::trace::keep_loads_in_place();
+            keep_loads_in_place();
             let new = parts.iter().fold(peak.get(), |peak, part| peak.max(part.0[0]));
             let kept = (peak.get() - new).exp();
             let weights: Vec<F> =
@@ -127,14 +128,10 @@ impl Division {
         } else if is_alone {
             group
         } else {
-            crate::knob("LINES", 64)
+            64
         };
-        let tiling = Tiling::new(
-            unit,
-            traits.shared_bytes.min(crate::knob("ATTEND_BYTES", 1 << 20)),
-            lines,
-            [widths[0] / op.heads, op.value_width],
-        );
+        let tiling =
+            Tiling::new(unit, traits.shared_bytes, lines, [widths[0] / op.heads, op.value_width]);
         let heads = group.min(tiling.lines);
         let (rows, parts) =
             (if is_alone { 1 } else { tiling.lines / heads }, group.div_ceil(heads));
@@ -160,18 +157,17 @@ pub fn job<'a>(
     division: Division,
 ) -> Job<'a> {
     let (height, Division { rows, partials, .. }) = (op.kv_heads * division.parts, division);
-    let grid = move |shape: crate::tables::Shape| match partials {
+    let grid = move |shape: Shape| match partials {
         Some(partials) => [partials.shares, height, shape.rows],
         None => [height, shape.longest.div_ceil(rows), shape.runs],
     };
     Job::new("attend", THREADS, grid, move || {
-        crate::trace::limit_registers(crate::knob("ATTEND_REGS", 255));
         let [x, y, z] = block();
         let (first_row, rows, part) = match partials {
             Some(_) => (z, word(1), y),
             None => {
                 // The last rows have the most to do, so they start first.
-                let (run, skipped) = (Run::load(z), (crate::trace::blocks()[1] - y - 1) * rows);
+                let (run, skipped) = (Run::load(z), (blocks()[1] - y - 1) * rows);
                 (run.row(skipped.min(run.len - 1)), run.len.saturating_sub(skipped).min(rows), x)
             }
         };

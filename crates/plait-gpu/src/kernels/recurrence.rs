@@ -10,8 +10,7 @@ use plait_plan::{DeltaRule, HeadOrder, Op};
 use super::{Job, Rows, Setting, dot, work};
 use crate::{
     graph::Node,
-    knob,
-    tables::{NOWHERE, Run},
+    tables::{NOWHERE, Run, Shape},
     trace::{
         Buffer, Element, F, Pointer, Shared, U, Var, await_inputs, barrier, block, parameter,
         reduce, repeat, thread, when, word,
@@ -66,18 +65,14 @@ pub fn job<'a>(setting: Setting<'a>, node: &Node, op: &Op, output: Option<Rows>)
         _ => unreachable!("only these are recurrences"),
     };
     let all_quads = rule.key_width.div_ceil(4);
-    let group = all_quads.next_power_of_two().min(knob("GROUP", 8));
+    let group = all_quads.next_power_of_two().min(8);
     let token_bytes = 16 * vectors.len() * all_quads.next_multiple_of(group) + 8 * THREADS;
     let most = if setting.graph.is_few() { 4 } else { 16 };
     let own = Recurrence {
         rule,
         inputs: (0..node.inputs.len()).map(|index| setting.input(node, index)).collect(),
         group,
-        columns: if node.width >= MANY_COLUMNS {
-            knob("COLUMNS", 2)
-        } else {
-            knob("FEW_COLUMNS", 1)
-        },
+        columns: if node.width >= MANY_COLUMNS { 2 } else { 1 },
         quads: all_quads.div_ceil(group),
         chunk: 1 << (setting.traits.shared_bytes / token_bytes).clamp(1, most).ilog2(),
         vectors,
@@ -86,7 +81,7 @@ pub fn job<'a>(setting: Setting<'a>, node: &Node, op: &Op, output: Option<Rows>)
     let (parts, state) =
         (rule.value_width.div_ceil(own.width()), setting.layout.register(rule.state).start);
     let is_few = setting.graph.is_few();
-    let grid = move |shape: crate::tables::Shape| [parts, rule.value_heads, shape.runs];
+    let grid = move |shape: Shape| [parts, rule.value_heads, shape.runs];
     Job::new("recur", THREADS, grid, move || own.run(state, output, is_few))
 }
 
@@ -168,7 +163,7 @@ impl Recurrence {
             let len = (run.len - first).min(self.chunk);
             let mut done = word(0);
             if !is_few {
-                let unrolled = knob("UNROLL", 4).min(self.chunk);
+                let unrolled = self.chunk.min(4);
                 done = len / unrolled * unrolled;
                 advance(word(0), done, unrolled);
             }

@@ -13,6 +13,8 @@ use crate::{
 /// row in other banks.
 const INPUT_BYTES: usize = 2 * STRIP;
 const ROW_BYTES: usize = INPUT_BYTES + 64;
+/// More only delay the small kernels that run meanwhile.
+const MOST_STRIPS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub struct Ring {
@@ -24,9 +26,10 @@ pub struct Ring {
 
 impl Ring {
     /// As deep as fits in these `bytes`, for a warp that takes this many strips.
-    pub fn new(layout: Layout, rows: usize, strips: usize, bytes: usize) -> Self {
+    pub fn new(layout: Layout, rows: usize, strips: usize, bytes: usize) -> Option<Self> {
         let ring = Self { layout, rows, depth: 1 };
-        Self { depth: (bytes / ring.bytes()).clamp(1, strips), ..ring }
+        let depth = (bytes / ring.bytes()).min(strips).min(MOST_STRIPS);
+        (depth > 0).then_some(Self { depth, ..ring })
     }
 
     pub fn bytes(self) -> usize {

@@ -4,7 +4,7 @@ use std::array;
 
 use super::{
     Job, Team, load_piece,
-    products::{Assignment, Class, Operands},
+    products::{Assignment, Class, Operands, Visit},
     share::{PIECES, Reader},
     sums::{Factors, Sums, Tile},
     work,
@@ -35,13 +35,7 @@ struct Tiling {
 impl Tiling {
     fn new(product: &Operands, traits: Traits) -> Self {
         let unit = if product.is_exact() { Unit::None } else { traits.unit };
-        let most = if product.is_sorted {
-            crate::knob("SORTED_ROWS", 64)
-        } else if unit == Unit::None {
-            64
-        } else {
-            128
-        };
+        let most = if product.is_sorted || unit == Unit::None { 64 } else { 128 };
         let choices =
             [(128, 2), (64, 2), (64, 1), (32, 1)].map(|(rows, pieces)| Self { unit, rows, pieces });
         let fits = |own: &Self| own.rows <= most && own.bytes() <= traits.shared_bytes;
@@ -74,7 +68,6 @@ pub fn jobs<'a>(products: Vec<Operands>, traits: Traits) -> impl Iterator<Item =
 fn multiply(assignment: &Assignment, tiling: Tiling) {
     let (Tiling { unit, rows, pieces }, stack) = (tiling, assignment.stack());
     let (exact, steps) = (assignment.like.is_exact(), tiling.steps());
-    crate::trace::limit_registers(crate::knob("STAGED_REGS", 255));
     let reader = Reader::new(stack.layout, stack.buffer);
     await_inputs();
     let (lane, warp) = (thread() % WARP, thread() / WARP);
@@ -118,7 +111,7 @@ fn multiply(assignment: &Assignment, tiling: Tiling) {
         repeat(0, stack.strips(), 1, |strip| {
             let share = reader.load(address + strip * reader.strip_size(), lane);
             let mut fetched = fetch(strip, 0);
-            let factor = |(visit, row): (&super::products::Visit, &U)| {
+            let factor = |(visit, row): (&Visit, &U)| {
                 let factor = (visit.scales + strip).float() / facts.at(row.min(rows - 1)).get()[1];
                 Halves::new(factor, factor)
             };

@@ -28,7 +28,7 @@ pub use memory::{Buffer, Element, Pointer, Shared};
 pub use numbers::{B, F, U, float, parameter, word};
 pub use ptx::{
     SharedAddress, await_copies, await_inputs, close_copies, keep_loads_in_place, load_fragment,
-    multiply_fragments, start_next_kernel,
+    multiply_fragments,
 };
 pub use translate::Code;
 use xxhash_rust::xxh3::Xxh3Default;
@@ -80,8 +80,6 @@ pub struct Kernel {
     pub parameters: Vec<u32>,
     traits: Traits,
     clock: usize,
-    /// The blocks that should fit on a multiprocessor together.
-    neighbours: usize,
     shared: Vec<(Element, usize, usize)>,
     registers: u32,
     steps: Vec<Step>,
@@ -110,15 +108,12 @@ impl Kernel {
             parameters: Vec::new(),
             traits,
             clock,
-            neighbours: 1,
             shared: Vec::new(),
             registers: 0,
             steps: Vec::new(),
             hasher,
         }));
-        if name != "multiply" || crate::knob("LATE", 0) == 0 {
-            ptx::start_next_kernel();
-        }
+        ptx::start_next_kernel();
         body();
         RECORDING.take().expect("recordings do not nest")
     }
@@ -141,15 +136,6 @@ pub fn traits() -> Traits {
 /// The threads in a block of the kernel at hand.
 pub fn threads() -> usize {
     recording(|kernel| kernel.threads)
-}
-
-/// Has NVIDIA's compiler keep each thread to this many registers, so that more blocks run at once.
-pub fn limit_registers(most: usize) {
-    const REGISTERS: usize = 1 << 16;
-    recording(|kernel| {
-        kernel.neighbours = (REGISTERS / most / kernel.threads).clamp(1, 16);
-        kernel.neighbours.hash(&mut kernel.hasher);
-    });
 }
 
 fn fresh<T>() -> Reg<T> {

@@ -98,7 +98,7 @@ pub(super) fn pure<I, T: CubePrimitive>(code: &str, inputs: &[Reg<I>]) -> Reg<T>
     Instruction::new(code, &inputs, Effect::None).result(T::__expand_as_type)
 }
 
-pub fn start_next_kernel() {
+pub(super) fn start_next_kernel() {
     if overlaps() {
         Instruction::new("griddepcontrol.launch_dependents;", &[], Effect::Hidden).run();
     }

@@ -1,6 +1,6 @@
 //! From a recording to CUDA C++, SPIR-V or Metal's shading language, through CubeCL.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt::Display};
 
 use cubecl_core::{
     VulkanCompilationOptions, WgpuCompilationOptions,
@@ -66,14 +66,7 @@ impl Kernel {
                     CppCompiler::<Cuda>::default().compile(self.define(AddressType::U64), &options);
                 // Views of one buffer overlap, and no load may move ahead of `await_inputs`.
                 kernel.map(|kernel| {
-                    let bounds = format!("__launch_bounds__({}", self.threads);
-                    let limited = format!("{bounds}, {}", self.neighbours);
-                    let source = if self.neighbours > 1 {
-                        kernel.source.replace(&bounds, &limited)
-                    } else {
-                        kernel.source
-                    };
-                    text(source.replace("__restrict__", ""), kernel.shared_memory_size)
+                    text(kernel.source.replace("__restrict__", ""), kernel.shared_memory_size)
                 })
             }
             Target::Metal => CppCompiler::<Metal>::default()
@@ -94,7 +87,21 @@ impl Kernel {
                 })
             }
         };
-        code.map_err(|cause| Error::Device(format!("the {} kernel is invalid: {cause}", self.name)))
+        let invalid = |cause: &dyn Display| {
+            Error::Device(format!("the {} kernel is invalid: {cause}", self.name))
+        };
+        let (code, limit) = (code.map_err(|cause| invalid(&cause))?, self.traits.shared_bytes);
+        if code.shared_bytes > limit {
+            return Err(invalid(&format!(
+                "it needs {} bytes of shared memory, not {limit}",
+                code.shared_bytes
+            )));
+        } else if self.traits.target == Target::Vulkan
+            && 8 * (self.views.len() + 1) > Self::PUSHED_BYTES
+        {
+            return Err(invalid(&format!("it has {} views of buffers", self.views.len())));
+        }
+        Ok(code)
     }
 }
 

@@ -174,11 +174,7 @@ impl Cuda {
         self.stream
             .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             .map_err(failure)?;
-        let issued = self.issue(
-            commands,
-            shape,
-            self.target.overlaps_kernels() && crate::knob("OVERLAP", 1) == 1,
-        );
+        let issued = self.issue(commands, shape, self.target.overlaps_kernels());
         // SAFETY: the stream is capturing, and the graph is alive while it is instantiated.
         unsafe {
             let graph = result::stream::end_capture(self.stream.cu_stream()).map_err(failure);
@@ -297,9 +293,6 @@ impl Device for Cuda {
                 );
                 let entry = result::module::get_function(module.0, name)?;
                 result::function::set_function_attribute(entry, SHARED, code.shared_bytes as i32)?;
-                if crate::knob("CARVE", 0) > 0 {
-                    result::function::set_function_attribute(entry, sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, crate::knob("CARVE", 0) as i32)?;
-                }
                 Ok(Function {
                     entry,
                     threads: kernel.threads as u32,

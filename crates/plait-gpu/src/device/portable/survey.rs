@@ -75,8 +75,7 @@ fn adapter(api: Api, found: wgpu::Adapter) -> Result<Adapter, String> {
         }
         _ => (info.subgroup_min_size as usize, info.subgroup_max_size as usize),
     };
-    let has_matrices = found.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX)
-        && crate::knob("MATRICES", 1) == 1;
+    let has_matrices = found.features().contains(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
     let size = SIZES.into_iter().find(is_offered).filter(|_| has_matrices);
     Ok(Adapter {
         api,

@@ -10,20 +10,18 @@ use std::{array, collections::BTreeSet};
 
 use evaluate::Evaluator;
 pub use functions::activate;
-use plait_plan::Op;
+use plait_plan::{Op, PEAK_RUN};
 
 use super::{Job, Rows, Setting, Team, logs::LogView, route, store_piece, work};
 use crate::{
     graph::{Encoding, Node, Precision, Task},
     tables::Row,
-    trace::{B, F, Piece, U, await_inputs, block, float, reduce, thread, threads, when},
+    trace::{B, F, Piece, U, await_inputs, block, float, reduce, thread, threads, when, word},
     weights::layout::{STRIP, WARP, interleave},
 };
 
 const LEAST_THREADS: usize = 128;
 const MOST_THREADS: usize = 512;
-/// The logits that share a peak.
-pub const PEAK_RUN: usize = plait_plan::PEAK_RUN;
 
 /// Values of one width that are computed together.
 struct Group {
@@ -48,6 +46,14 @@ impl Group {
             _ => all[root].width,
         };
         Self { width, roots: vec![root], nodes }
+    }
+
+    /// Whether no thread needs another's numbers.
+    fn is_solitary(&self, setting: Setting) -> bool {
+        self.nodes.iter().all(|&index| match &setting.graph.nodes[index].task {
+            Task::Row(op) => !matches!(op, Op::Norm(_) | Op::Sum(_) | Op::Append(_)),
+            task => matches!(task, Task::Fold),
+        })
     }
 
     /// The widest row that it has to sum over.
@@ -92,19 +98,20 @@ pub fn job<'a>(setting: Setting<'a>, nodes: &[usize]) -> Option<Job<'a>> {
     let merges = nodes.iter().any(|&index| matches!(all[index].task, Task::Merge(_)));
     let least = match () {
         _ if !teams.is_empty() => 2 * LEAST_THREADS,
-        _ if merges => crate::knob("MERGE_THREADS", WARP),
-        _ if setting.graph.is_few() => crate::knob("FEW_THREADS", LEAST_THREADS),
+        _ if merges => WARP,
         _ => LEAST_THREADS,
     };
-    let threads = widest
-        .div_ceil(Piece::LEN)
-        .next_power_of_two()
-        .clamp(least, crate::knob("ROW_THREADS", MOST_THREADS));
+    let threads = widest.div_ceil(Piece::LEN).next_power_of_two().clamp(least, MOST_THREADS);
     teams.extend(groups.into_iter().map(|group| {
         let turns = group.width.div_ceil(threads * Piece::LEN);
         // A sum over the row would be repeated by each block that shared the row.
         let blocks = if group.widest_sum(setting).is_some() && turns <= 4 { 1 } else { turns };
-        Team::new(blocks, move |index| compute(setting, &group, index, turns / blocks))
+        Team::new(blocks, move |index| {
+            let work = || compute(setting, &group, index, turns / blocks);
+            // Idle threads would otherwise repeat the others' work, and slow them.
+            let is_busy = || (thread() * Piece::LEN).is_below(group.width);
+            if group.is_solitary(setting) { when(is_busy(), work) } else { work() }
+        })
     }));
     (!teams.is_empty()).then(|| Team::join("rows", threads, teams, |shape| shape.rows))
 }
@@ -167,7 +174,7 @@ fn encode(encoding: Encoding, row: U, column: U, piece: [F; 8], is_real: B) {
                 F::max,
             );
             let exponent = (peak.bits() >> 23).max(127 - 40).min(127 + 60) - 4;
-            let inverse = ((crate::trace::word(2 * 127) - exponent) << 23).to_float_bits();
+            let inverse = ((word(2 * 127) - exponent) << 23).to_float_bits();
             when(is_real, || {
                 place().store(Piece::Floats(interleave(piece).map(|x| x * inverse)).words());
                 let scale = work(row + encoding.scales_start() + strip);
