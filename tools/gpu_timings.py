@@ -30,12 +30,13 @@ SPEEDS = {
     "gemma4-31b": [Work(*PREFILL, 2607, 7000), Work(*DECODE, 77, 130)],
     "qwen3.5-35b-a3b": [Work(*PREFILL, 9920, 25_000), Work(*DECODE, 239, 480)],
 }
+VAST = ["decode of 32 sequences"]
 # Too large for files, so plait draws their weights. The targets are for an H200.
 GIANTS = {
     "deepseek": ("DeepSeek-V4-Flash", [Work(*PREFILL, None, 4000), Work(*DECODE, None, 220)], []),
     "glm": ("GLM-5.2", [Work(*PREFILL), Work(*DECODE)], ["--layers", "fit"]),
 }
-GIANT_RECIPE = "iq2_xxs+q8_0"
+GIANT_RECIPE = "q2_k+q8_0"
 MOST_START_SECONDS = 5
 
 
@@ -60,8 +61,9 @@ def rows(rig: Rig, name: str, works: list[Work], results: Any) -> Iterator[Row]:
 
 
 def speed(rig: Rig, name: str) -> Iterator[Row]:
-    cases = [work.case for work in SPEEDS[name]]
-    return rows(rig, name, SPEEDS[name], rig.bench(rig.model(name), cases))
+    # Only CUDA has room for the state of the deepest and the widest case together.
+    works = [work for work in SPEEDS[name] if rig.args.device == "cuda" or work.what not in VAST]
+    return rows(rig, name, works, rig.bench(rig.model(name), [work.case for work in works]))
 
 
 def giant(rig: Rig, part: str) -> Iterator[Row]:
