@@ -83,7 +83,7 @@ def exchange(server: Server, route: str, body: bytes) -> tuple[int, bytes]:
 def mangle(body: Any, draw: random.Random) -> bytes:
     text = json.dumps(body).encode()
     at = draw.randrange(len(text))
-    odd = draw.choice([None, -1, 1e99, "x", [[]], {}])
+    odd: Any = draw.choice([None, -1, 1e99, "x", [[]], {}])
     return draw.choice(
         [
             text[:at],
@@ -103,6 +103,14 @@ def hang_up(server: Server, route: str, body: bytes, draw: random.Random) -> Non
         time.sleep(draw.expovariate(2))
         if draw.random() < 0.5:
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def fill_token_store(server: Server) -> None:
+    """The server keeps 16 MiB of tokenized text. Clients would take a whole run to fill that."""
+    draw = random.Random("filling")
+    with ThreadPoolExecutor(8) as pool:
+        bodies = (make_case(draw)[1] for _ in range(20_000))
+        list(pool.map(lambda body: server.post("/v1/messages/count_tokens", body), bodies))
 
 
 def client(
@@ -149,6 +157,7 @@ def main() -> None:
         ) as server,
         ThreadPoolExecutor(args.clients) as pool,
     ):
+        fill_token_store(server)
         deadline = time.monotonic() + args.seconds
         clients = [
             pool.submit(client, server, seed, cases, deadline) for seed in range(args.clients)

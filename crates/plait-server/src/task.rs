@@ -17,6 +17,10 @@ use crate::{
     server::Shared,
 };
 
+/// Tokens that come faster than this go out together, since waking the network's thread and the
+/// client takes time from the cores that compute.
+const SEND_INTERVAL: Duration = Duration::from_millis(40);
+
 pub struct Task {
     route: String,
     received: Instant,
@@ -26,6 +30,9 @@ pub struct Task {
     choices: Vec<Choice>,
     /// It has no bound, so that the engine never waits. It holds at most the whole replies.
     events: UnboundedSender<Event>,
+    held: Vec<Event>,
+    /// When held events last went out.
+    released: Option<Instant>,
     usage: Usage,
     /// Where the instructions end in the first prompt, and why it missed the cache.
     instructions: usize,
@@ -83,6 +90,8 @@ impl Task {
             turn,
             choices: choices.collect(),
             events,
+            held: Vec::new(),
+            released: None,
             usage: Usage { prompt: prompt_tokens, ..Usage::default() },
             instructions: instructions.unwrap_or(0),
             unenforced: unenforced.unwrap_or(0),
@@ -129,7 +138,7 @@ impl Task {
                 }
                 if index == 0 {
                     self.miss = usage.miss;
-                    self.send(Event::Started { cached_tokens: usage.cached });
+                    let _ = self.events.send(Event::Started { cached_tokens: usage.cached });
                 }
             }
             Step::Reading(unread) => choice.read_until(unread, metrics),
@@ -145,7 +154,10 @@ impl Task {
                 choice.logprobs.extend(logprobs.map(|logprobs| describe(id, logprobs, tokenizer)));
                 if !deltas.is_empty() {
                     let logprobs = mem::take(&mut choice.logprobs);
-                    self.send(Event::Grew { choice: index, deltas, logprobs });
+                    self.held.push(Event::Grew { choice: index, deltas, logprobs });
+                    if self.released.is_none() {
+                        self.release();
+                    }
                 }
             }
             Step::Text(_) => {}
@@ -183,11 +195,16 @@ impl Task {
                 logprobs.clear();
             }
             if !deltas.is_empty() || !logprobs.is_empty() {
-                self.send(Event::Grew { choice: index, deltas, logprobs });
+                self.held.push(Event::Grew { choice: index, deltas, logprobs });
             }
-            self.send(Event::Ended { choice: index, end: reply.end });
+            self.held.push(Event::Ended { choice: index, end: reply.end });
         }
-        self.unfinished().next().is_none()
+        let is_over = self.unfinished().next().is_none();
+        let is_due = self.released.is_none_or(|time| time.elapsed() >= SEND_INTERVAL);
+        if !self.held.is_empty() && (is_over || is_due) {
+            self.release();
+        }
+        is_over
     }
 
     fn count(
@@ -260,8 +277,9 @@ impl Task {
     }
 
     /// If the client has left, the next [`Self::settle`] sees that.
-    fn send(&self, event: Event) {
-        let _ = self.events.send(event);
+    fn release(&mut self) {
+        self.released = Some(Instant::now());
+        self.held.drain(..).for_each(|event| drop(self.events.send(event)));
     }
 }
 

@@ -181,19 +181,14 @@ fn images_and_other_mistakes_are_named() {
     let desk = Desk::new(Family::Plain);
     let user = |part: Value| json!([{"role": "user", "content": [part]}]);
     let picture = json!({"type": "image", "source": {"type": "base64", "data": "AA=="}});
+    let result = json!({"type": "tool_result", "tool_use_id": "a", "content": [picture]});
     let hello = json!([{"role": "user", "content": "Hello."}]);
     let (chat, images) = (Api::Chat.route(), "images are not supported");
     for (route, body, words) in [
         (chat, json!({"messages": user(json!({"type": "image_url"}))}), images),
         ("/v1/responses", json!({"input": user(json!({"type": "input_image"}))}), images),
-        ("/v1/messages", json!({"messages": user(picture.clone())}), images),
-        (
-            "/v1/messages",
-            json!({
-                "messages": user(json!({"type": "tool_result", "tool_use_id": "a", "content": [picture]})),
-            }),
-            images,
-        ),
+        ("/v1/messages", json!({"messages": user(picture)}), images),
+        ("/v1/messages", json!({"messages": user(result)}), images),
         ("/api/chat", json!({"messages": [{"role": "user", "images": ["AA=="]}]}), images),
         ("/api/generate", json!({"prompt": "a", "images": ["AA=="]}), images),
         (chat, json!({"messages": user(json!({"type": "input_audio"}))}), "input_audio"),
