@@ -21,6 +21,10 @@ use std::{io, process::ExitCode};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+/// With the system's allocator, a busy server's memory creeps up as its heap fragments.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs language models.
 #[derive(Parser)]
 #[command(name = "plait", version)]

@@ -19,13 +19,13 @@ fn folder(path: &str) -> PathBuf {
     if built_in.is_dir() { built_in } else { path.into() }
 }
 
-fn fixture(name: &str) -> Case {
+pub fn fixture(name: &str) -> Case {
     let checkpoint = Checkpoint::open(&folder("fixtures").join(name)).unwrap();
     Case { plan: plait_models::load(&checkpoint).unwrap().plan, ..Case::new(1, TOKENS) }
 }
 
 /// The settings that people use.
-fn rounded(name: &str) -> Case {
+pub fn rounded(name: &str) -> Case {
     let mut case = fixture(name);
     case.plan = rewrite::quantize(&case.plan, Format::Q8_0).unwrap();
     (case.settings.exact, case.settings.cache) = (false, CacheFormat::F16);

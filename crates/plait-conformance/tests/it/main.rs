@@ -16,3 +16,5 @@ mod recurrences;
 mod routing;
 mod row_wise;
 mod sparse;
+#[cfg(feature = "gpu")]
+mod translations;

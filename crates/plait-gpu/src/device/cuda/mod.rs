@@ -315,7 +315,11 @@ impl Device for Cuda {
             if self.graphs.len() >= MOST_GRAPHS {
                 self.graphs.retain(|key, _| key.1 == shape);
             }
-            let graph = self.capture(commands, shape)?;
+            // A capture fails if any other thread waits for the whole device meanwhile. Launches one
+            // by one give the same result, or else the real error.
+            let Ok(graph) = self.capture(commands, shape) else {
+                return self.issue(commands, shape, false);
+            };
             self.graphs.insert((id, shape), graph);
         }
         // SAFETY: graphs are dropped whenever a buffer that they point into is.

@@ -58,6 +58,9 @@ pub fn survey() -> Survey {
 
 fn adapter(ordinal: usize, versions: &str, has_library: bool) -> Result<Adapter, DriverError> {
     let context = CudaContext::new(ordinal)?;
+    // SAFETY: no buffer is cudarc's. With tracking, each first stream would wait for the whole
+    // device, and spoil any capture of another program's.
+    unsafe { context.disable_event_tracking() };
     let ((major, minor), mut driver) = (context.compute_capability()?, 0);
     let (generation, (free_bytes, total_bytes)) =
         ((10 * major + minor) as usize, result::mem_get_info()?);
