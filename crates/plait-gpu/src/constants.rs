@@ -41,9 +41,11 @@ fn address<T>(array: &Arc<[T]>) -> usize {
     Arc::as_ptr(array).addr()
 }
 
-/// The address of each of an operation's arrays, and a way to get its words.
-fn arrays(op: &Op) -> Vec<(usize, Box<dyn Fn() -> Vec<u32> + '_>)> {
-    let mut all: Vec<(usize, Box<dyn Fn() -> Vec<u32>>)> = Vec::new();
+/// An array's address, and a way to get its words.
+type Array<'a> = (usize, Box<dyn Fn() -> Vec<u32> + 'a>);
+
+fn arrays(op: &Op) -> Vec<Array<'_>> {
+    let mut all: Vec<Array> = Vec::new();
     let vectors = match op {
         Op::Norm(norm) => vec![norm.gain.as_ref()],
         Op::Affine { scale, bias } => vec![Some(scale), Some(bias)],

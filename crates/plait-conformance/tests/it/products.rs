@@ -1,10 +1,10 @@
-use plait_plan::Op;
+use plait_plan::{Interpreter, Op};
 use plait_weights::{Format, Matrix};
 use rand::RngExt;
 
 use crate::{
     backend::Backend,
-    harness::{Case, EXACT, ROUNDED, STEP_TOKENS, each},
+    harness::{Case, EXACT, ROUNDED, STEP_TOKENS, assert_close, each},
 };
 
 /// Checks two products in each format, exact and not.
@@ -28,6 +28,22 @@ fn every_format(tokens: usize, check: fn(&Case, &str, f64)) {
 #[test]
 fn every_format_multiplies_as_it_decodes() {
     every_format(25, Case::check);
+}
+
+/// Few kernels, for devices that are slow to compile them.
+#[test]
+fn every_format_agrees_in_one_row() {
+    each(Format::ALL, |&format| {
+        let mut case = Case::new(1, 1);
+        let (x, weights) = (case.input(512, -1.0, 1.0), case.matrix(format, 150, 512));
+        case.output(Op::Linear { weights, groups: 1 }, &[x]);
+        case.settings.exact = false;
+        let expected = case.run(&mut Interpreter::new(&case.plan, &case.settings), &[1], false);
+        each(Backend::all(), |backend| {
+            let ours = case.run(&mut *case.compile(&backend), &[1], false);
+            assert_close(&ours[0], &expected[0], ROUNDED, &format!("{format}, {backend}"));
+        });
+    });
 }
 
 #[test]
