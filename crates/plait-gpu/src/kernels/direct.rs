@@ -16,7 +16,7 @@ use super::{
 use crate::{
     device::{Traits, Unit},
     trace::{
-        B, Element, F, Shared, U, await_inputs, barrier, block, each, keep_loads_in_place, repeat,
+        Element, F, Shared, U, await_inputs, barrier, block, each, keep_loads_in_place, repeat,
         thread, when, word,
     },
     weights::layout::{TILE, WARP},
@@ -181,11 +181,6 @@ impl<'a> Warp<'a> {
         self.addresses[tile] + strip * self.reader.strip_size()
     }
 
-    /// Whether no block for earlier rows reads the same weights. With a ring, there are no others.
-    fn is_first_reader(&self) -> B {
-        if self.assignment.like.is_routed() { word(0) } else { block()[1] }.is(0)
-    }
-
     fn await_inputs(&self) {
         if self.assignment.like.experts.is_none() {
             await_inputs();
@@ -202,12 +197,9 @@ impl<'a> Warp<'a> {
         let weights = |turn: U, strip: U| {
             slot(turn).request_weights(stack.buffer.far(self.address(0, strip)))
         };
-        let firsts = || (0..ring.depth).map(word);
-        // Asking before the tables say how many rows there are saves a trip to memory.
-        when(self.is_first_reader(), || {
-            firsts().for_each(|turn| in_turn(turn, &|strip| weights(turn, strip)))
-        });
         self.assignment.batches(ring.rows, |count, visit| {
+            let firsts = || (0..ring.depth).map(word);
+            firsts().for_each(|turn| in_turn(turn, &|strip| weights(turn, strip)));
             let visits: Vec<Visit> = (0..ring.rows).map(|row| visit(word(row))).collect();
             self.await_inputs();
             for turn in firsts() {
@@ -237,8 +229,10 @@ impl<'a> Warp<'a> {
 
     fn multiply(&self) {
         let (stack, Tiling { along, tiles, rows, .. }) = (self.assignment.stack(), self.tiling);
+        // The blocks for later rows find the weights in the cache anyway.
+        let later = if self.assignment.like.is_routed() { word(0) } else { block()[1] };
         let prefetch = |strip: U| {
-            let wanted = self.lane.is(0) & self.is_first_reader() & strip.is_below(stack.strips());
+            let wanted = (self.lane | later).is(0) & strip.is_below(stack.strips());
             for place in (0..tiles).map(|tile| stack.buffer.far(self.address(tile, strip))) {
                 place.prefetch(wanted, stack.layout.strip_bytes());
             }
