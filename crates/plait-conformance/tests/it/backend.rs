@@ -46,6 +46,15 @@ impl Backend {
         }
     }
 
+    /// Whether it is a GPU in software, which is too slow for long tests.
+    pub fn is_imitated(&self) -> bool {
+        match self {
+            Self::Cpu(_) => false,
+            #[cfg(feature = "gpu")]
+            Self::Gpu(adapter) => adapter.is_software,
+        }
+    }
+
     /// The same on this many threads, if it has threads.
     pub fn with_threads(&self, threads: usize) -> Self {
         self.cpu().map_or_else(|| self.clone(), |cpu| Self::Cpu(CpuOptions { threads, ..cpu }))

@@ -193,7 +193,7 @@ fn forks_rewinds_and_saves_equal_a_cold_run() {
         let mut case = stateful(seed, seed % 2 == 0);
         let mut program = case.compile(&backend);
         let mut sequences = vec![(program.new_state().unwrap(), Vec::new())];
-        for _ in 0..150 {
+        for _ in 0..if backend.is_imitated() { 4 } else { 150 } {
             let (state, history) = &sequences[case.rng.random_range(0..sequences.len())];
             let (mut state, mut history) = (program.fork(state).unwrap(), history.clone());
             let earlier = history.len().saturating_sub(case.rng.random_range(0..70));

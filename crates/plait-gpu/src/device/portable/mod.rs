@@ -11,7 +11,10 @@ use std::{
     borrow::Cow,
     collections::HashMap,
     iter,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use plait_plan::{Error, Result};
@@ -28,8 +31,8 @@ use crate::{
 const IS_METAL: bool = cfg!(target_vendor = "apple");
 /// Any device can bind a buffer from a multiple of this.
 const BINDING_ALIGNMENT: usize = 256;
-/// Writes up to this size wait for the next submission.
-const SMALL_WRITE_BYTES: usize = 256 << 10;
+/// wgpu keeps a copy of what is written until the next submission, so one is made this often.
+const UNSENT_BYTES: usize = 16 << 20;
 
 struct Allocation {
     buffer: wgpu::Buffer,
@@ -59,6 +62,7 @@ pub struct Portable {
     /// What the host reads through, and what a copy within one buffer goes through.
     readable: Mutex<Option<wgpu::Buffer>>,
     between: Option<wgpu::Buffer>,
+    written: AtomicUsize,
     failure: Arc<OnceLock<String>>,
 }
 
@@ -102,6 +106,7 @@ impl Portable {
             prepared,
             readable,
             between: None,
+            written: AtomicUsize::new(0),
             failure,
         })
     }
@@ -305,8 +310,8 @@ impl Device for Portable {
 
     fn write(&self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.queue.write_buffer(&self.buffers[&buffer].buffer, offset as u64, bytes);
-        if bytes.len() > SMALL_WRITE_BYTES || matches!(buffer, Buffer::State | Buffer::Weights(_)) {
-            // Otherwise wgpu would keep a copy of everything until the first step.
+        let before = self.written.fetch_add(bytes.len(), Ordering::Relaxed);
+        if before % UNSENT_BYTES + bytes.len() >= UNSENT_BYTES {
             self.queue.submit([]);
             return self.wait();
         }
