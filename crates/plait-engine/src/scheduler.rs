@@ -68,7 +68,7 @@ impl Engine {
         }
         for index in 0..running {
             if self.jobs[index].state.is_none() {
-                self.jobs[index].outcome = self.start(index).err().map(Err);
+                self.jobs[index].outcome = self.start_somehow(index).err().map(Err);
             }
             let job = &mut self.jobs[index];
             if job.state.is_some() && !std::mem::replace(&mut job.has_started, true) {
@@ -76,6 +76,15 @@ impl Engine {
                 tell(job.id, Event::Started(job.usage));
             }
         }
+    }
+
+    fn start_somehow(&mut self, index: usize) -> Result<()> {
+        while let Err(error) = self.start(index) {
+            if !self.checkpoints.relieve(&error, &mut *self.program)? {
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     /// Gives a job the state that leaves it least to read, unless another job is about to have a
@@ -193,7 +202,11 @@ impl Engine {
         let started = Instant::now();
         let mut spans: ArrayVec<Span, MOST_RUNNING> =
             self.jobs.iter_mut().filter_map(Job::span).collect();
-        self.program.step(&mut spans)?;
+        while let Err(error) = self.program.step(&mut spans).map_err(Error::from) {
+            if !self.checkpoints.relieve(&error, &mut *self.program)? {
+                return Err(error);
+            }
+        }
         drop(spans);
         let mut first_row = 0;
         for index in 0..self.jobs.len() {
@@ -267,3 +280,6 @@ impl Engine {
         outcome.map(|outcome| shelved.and(outcome))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -53,11 +53,8 @@ impl Heap {
 impl Memory for Heap {
     fn allocate(&mut self, bytes: usize) -> Result<Block> {
         let range = self.room.allocate_range(padded(bytes)).map_err(|_| {
-            let (all, free) = (self.room.initial_range().end, self.room.total_available());
-            Error::Device(format!(
-                "the GPU has no room for {bytes} more bytes of state: of the {all} reserved for it, \
-                 {free} are free, in smaller pieces"
-            ))
+            let (reserved, free) = (self.room.initial_range().end, self.room.total_available());
+            Error::NoRoom { bytes, reserved, free }
         })?;
         let id = self.spare_ids.pop().unwrap_or(self.tenancies.len());
         self.tenancies.resize(self.tenancies.len().max(id + 1), Tenancy::default());

@@ -1,6 +1,6 @@
 //! The GPU backend: compiles a plan to packed weights and lists of kernel launches.
 //!
-//! A step becomes *passes*. One of *few* rows takes decoded tokens, drafts and short spans, and
+//! A step becomes *passes*. One of *few* rows takes decoded tokens, or all of a small step, and
 //! gives a row the same bits whatever else is in it. One of *many* rows takes the rest of a prompt.
 
 #![allow(unsafe_code, reason = "calls into drivers")]
@@ -53,7 +53,8 @@ pub fn state_layout(plan: &Plan, settings: &Settings) -> StateLayout {
     })
 }
 
-/// About how much of the device's memory [`compile`]'s program holds, apart from state.
+/// About how much of the device's memory [`compile`]'s program holds, apart from state. A buffer
+/// that is larger than the device allows counts as all its memory.
 pub fn memory_needed(
     plan: &Plan,
     settings: &Settings,
@@ -64,7 +65,10 @@ pub fn memory_needed(
     let hosted = |op: &Op| is_hosted(op).then_some(0);
     let blueprint = Blueprint::new(plan, settings, adapter.traits, &weights, &hosted);
     let buffers = weights.arenas().chain(blueprint.buffers()).map(|(_, bytes)| bytes);
-    buffers.sum::<usize>() + adapter.overhead_bytes()
+    let cost = |bytes: usize| {
+        if bytes > adapter.largest_buffer { bytes.max(adapter.total_bytes) } else { bytes }
+    };
+    buffers.map(cost).sum::<usize>() + adapter.overhead_bytes()
 }
 
 /// The device memory that an operation's matrices take.

@@ -10,7 +10,7 @@ use plait_plan::{
 use crate::{
     GpuOptions,
     blueprint::{self, Blueprint},
-    device::{HostBuffer, KernelCache},
+    device::{Device, HostBuffer, KernelCache},
     graph::{Graph, Mode, Node, Part, Task},
     heap::Heap,
     script::{Kind, Scripts},
@@ -60,16 +60,25 @@ impl GpuProgram {
         let (adapter, hosted) = (&options.adapter, |op: &Op| host.as_ref()?.find(op));
         let mut device = adapter.open()?;
         let mut weights = Weights::new(blueprint::ops(plan).filter(|op| hosted(op).is_none()));
-        weights.arenas().try_for_each(|(buffer, bytes)| device.allocate(buffer, bytes))?;
+        let allocate = |device: &mut dyn Device, (buffer, bytes): (Buffer, usize)| {
+            // Kernels count the words of a buffer in 32 bits, except for state's and weights'.
+            let limit = adapter.largest_buffer.min(if buffer == Buffer::Work {
+                4 << 32
+            } else {
+                usize::MAX
+            });
+            if bytes > limit {
+                let what = if buffer == Buffer::Work { "a step of this size" } else { "a matrix" };
+                let problem = format!("{what} needs a buffer of {bytes} bytes");
+                return Err(Error::Device(format!("{problem}, but the GPU allows only {limit}")));
+            }
+            device.allocate(buffer, bytes)
+        };
+        weights.arenas().try_for_each(|arena| allocate(&mut *device, arena))?;
         weights.send(&*device)?;
         let blueprint = Blueprint::new(plan, settings, adapter.traits, &weights, &hosted);
-        for (buffer, bytes) in blueprint.buffers().chain([(Buffer::Tables, FIRST_TABLE_BYTES)]) {
-            if bytes > adapter.largest_buffer.min(4 * u32::MAX as usize) {
-                let rows = settings.max_rows;
-                let problem = format!("steps of {rows} tokens need a buffer of {bytes} bytes");
-                return Err(Error::Device(format!("{problem}, which is more than the GPU allows")));
-            }
-            device.allocate(buffer, bytes)?;
+        for buffer in blueprint.buffers().chain([(Buffer::Tables, FIRST_TABLE_BYTES)]) {
+            allocate(&mut *device, buffer)?;
         }
         device.write(Buffer::Constants, 0, bytemuck::cast_slice(&blueprint.constants.words))?;
 

@@ -28,6 +28,11 @@ pub enum Error {
     ForeignState,
     #[error("could not get {bytes} bytes of memory: {cause}")]
     OutOfMemory { bytes: usize, cause: std::io::Error },
+    #[error(
+        "the GPU has no room for {bytes} more bytes of state: of the {reserved} reserved for it, \
+         {free} are free, in smaller pieces"
+    )]
+    NoRoom { bytes: usize, reserved: usize, free: usize },
     #[error("{0}")]
     Device(String),
     #[error(transparent)]

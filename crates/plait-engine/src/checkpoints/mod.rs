@@ -11,7 +11,7 @@ use plait_plan::{Program, State};
 pub(crate) use self::marks::{Marks, WORTH_A_STOP};
 pub(crate) use self::resident::Found;
 use self::resident::Resident;
-use crate::{Result, Setup, disk::Disk};
+use crate::{Error, Result, Setup, disk::Disk};
 
 /// Loading a token from disk is taken to be this many times as fast as computing it.
 const DISK_ADVANTAGE: usize = 64;
@@ -179,6 +179,16 @@ impl Checkpoints {
             }
         }
         Ok(())
+    }
+
+    /// If `error` says that the free memory is in pieces too small, frees more, and says if it could.
+    pub fn relieve(&mut self, error: &Error, program: &mut dyn Program) -> Result<bool> {
+        if !matches!(error, Error::Plan(plait_plan::Error::NoRoom { .. })) {
+            return Ok(false);
+        }
+        let used = program.storage().1.used_bytes();
+        self.flush(program);
+        Ok(program.storage().1.used_bytes() < used || self.resident.evict(None, program)?)
     }
 
     /// Evicts until the checkpoints in memory hold at most `bytes`.

@@ -104,7 +104,10 @@ impl Setup {
                 break;
             }
         }
-        self.settings.max_rows = rows;
+        // Larger steps make windows take more, so they come after a fair context.
+        if self.context() >= options.context.unwrap_or(wanted.min(FAIR_CONTEXT)) {
+            self.settings.max_rows = rows;
+        }
         while self.step_rows() > fair_rows && !self.fits_with_margin() {
             self.settings.max_rows = fair_rows.max(self.step_rows() / 2);
         }

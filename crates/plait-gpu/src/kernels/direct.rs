@@ -73,7 +73,9 @@ impl Tiling {
         // Two blocks should fit together, so that one can start while another is finishing.
         let ring_bytes = RING_BYTES.min(traits.shared_bytes * 9 / 20 / warps);
         let ring = Ring::new(stack.layout, rows, stack.strips().div_ceil(along), ring_bytes);
-        let ring = ring.filter(|_| has_unit && few.is_some() && rows <= RING_ROWS);
+        // Beside the sums of the largest batches, there would be no room for an expert's ring.
+        let has_room = few.is_some_and(|most| most <= 4 * GROUP);
+        let ring = ring.filter(|_| has_unit && has_room && rows <= RING_ROWS);
         let tiles = if rows > GROUP { 2 } else { 1 };
         Self { along, across: warps / along, tiles, rows, has_unit, ring }
     }

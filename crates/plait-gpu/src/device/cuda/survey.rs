@@ -8,6 +8,8 @@ use cudarc::driver::{
 use super::{compiler, library};
 use crate::device::{Adapter, Api, Handle, Survey, Target, Traits, Unit};
 
+/// Earlier libraries lack some of the calls.
+const LEAST_VERSION: i32 = 12;
 const TOOLKIT: &str = "Install the CUDA toolkit 12 or 13, or";
 const PATH: &str = "and put its folder on the library path";
 /// A 32-bit address counts 16 bytes.
@@ -34,17 +36,23 @@ pub fn survey() -> Survey {
             .push(format!("libnvrtc, which compiles the kernels, was not found. {remedy}."));
         return survey;
     };
-    let library = library::version();
+    let mut driver = 0;
+    // SAFETY: the call only writes the number.
+    let _ = unsafe { sys::cuDriverGetVersion(&mut driver) };
+    let driver = (driver / 1000, driver % 1000 / 10);
+    let versions = format!("CUDA {}.{}, NVRTC {major}.{minor}", driver.0, driver.1);
+    if driver.0.min(major) < LEAST_VERSION {
+        survey.notes.push(format!("Found {versions}, but both must be {LEAST_VERSION} or later."));
+        return survey;
+    }
+    let library = library::version().filter(|version| version / 10_000 >= LEAST_VERSION as usize);
     if library.is_none() {
         let remedy = format!("{TOOLKIT} `pip install nvidia-cublas`, {PATH}");
         survey
             .notes
             .push(format!("libcublasLt was not found, so long prompts are slower. {remedy}."));
     }
-    let versions = format!(
-        "NVRTC {major}.{minor}{}",
-        library.map_or(String::new(), |own| format!(", cuBLASLt {own}"))
-    );
+    let versions = versions + &library.map_or(String::new(), |own| format!(", cuBLASLt {own}"));
     for ordinal in 0..count as usize {
         match adapter(ordinal, &versions, library.is_some()) {
             Ok(adapter) => survey.adapters.push(adapter),
@@ -61,15 +69,13 @@ fn adapter(ordinal: usize, versions: &str, has_library: bool) -> Result<Adapter,
     // SAFETY: no buffer is cudarc's. With tracking, each first stream would wait for the whole
     // device, and spoil any capture of another program's.
     unsafe { context.disable_event_tracking() };
-    let ((major, minor), mut driver) = (context.compute_capability()?, 0);
+    let (major, minor) = context.compute_capability()?;
     let (generation, (free_bytes, total_bytes)) =
         ((10 * major + minor) as usize, result::mem_get_info()?);
-    // SAFETY: the call only writes the number.
-    unsafe { sys::cuDriverGetVersion(&mut driver).result()? };
     Ok(Adapter {
         api: Api::Cuda,
         name: context.name()?,
-        driver: format!("CUDA {}.{}, {versions}", driver / 1000, driver % 1000 / 10),
+        driver: versions.into(),
         free_bytes,
         total_bytes,
         largest_buffer: LARGEST_BUFFER,
