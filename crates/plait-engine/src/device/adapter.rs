@@ -25,7 +25,8 @@ pub fn survey(device: Device) -> Survey {
         has_matrix_units: adapter.has_matrix_units(),
         backend: Arc::new(adapter),
     };
-    Survey { gpus: adapters.into_iter().map(describe).collect(), notes }
+    let adapters = adapters.into_iter().map(Adapter::without_imitated_units);
+    Survey { gpus: adapters.map(describe).collect(), notes }
 }
 
 impl Backend for Adapter {

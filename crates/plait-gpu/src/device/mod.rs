@@ -127,6 +127,15 @@ enum Handle {
 }
 
 impl Adapter {
+    /// Gives up matrix units that software imitates. They gain nothing, and a kernel for wide
+    /// heads takes many minutes to compile with them.
+    pub fn without_imitated_units(mut self) -> Self {
+        if self.is_software {
+            self.traits.unit = Unit::None;
+        }
+        self
+    }
+
     /// A good [`plait_plan::Settings::max_rows`]. Longer steps are faster, but take more memory.
     pub fn step_rows(&self) -> usize {
         match self.total_bytes >> 30 {
