@@ -14,9 +14,6 @@ use crate::{
     logits::{self, Logits},
 };
 
-/// The most alternatives that a token comes with.
-const MOST_LOGPROBS: usize = 20;
-
 /// Takes each request's events.
 pub(crate) type Listener<'a> = &'a mut dyn FnMut(RequestId, Event);
 
@@ -92,9 +89,9 @@ impl Job {
         require(can_stop, "the number of stop texts", stop.len(), "0 without a tokenizer")?;
         let can_end = grammar.is_none() || tokenizer.is_some();
         require(can_end, "the number of grammars", 1, "0 without a tokenizer")?;
-        let alternatives = logprobs.unwrap_or(0);
-        let expected = format_args!("at most {MOST_LOGPROBS}");
-        require(alternatives <= MOST_LOGPROBS, "the number of logprobs", alternatives, expected)?;
+        let (alternatives, most) = (logprobs.unwrap_or(0), Request::MOST_LOGPROBS);
+        let expected = format_args!("at most {most}");
+        require(alternatives <= most, "the number of logprobs", alternatives, expected)?;
         logit_bias.iter().try_for_each(|&(token, _)| setup.check_tokens(&[token]))?;
         let sampler = Sampler::new(sampling, setup.vocabulary, &tokens)?.biased(logit_bias)?;
         let room = setup.context() - tokens.len();

@@ -33,6 +33,9 @@ pub struct Request {
 }
 
 impl Request {
+    /// The most alternatives that a token comes with.
+    pub const MOST_LOGPROBS: usize = 20;
+
     /// Asks for the likeliest token ids until the context is full.
     pub fn new(prompt: impl Into<Prompt>) -> Self {
         Self {

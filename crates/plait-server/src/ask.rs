@@ -9,7 +9,6 @@ use crate::{
 };
 
 const MOST_REPLIES: usize = 128;
-const MOST_LOGPROBS: usize = 20;
 /// The engine's thread looks for them after every token.
 const MOST_STOP_BYTES: usize = 4096;
 
@@ -153,8 +152,11 @@ impl Ask {
             format_args!("a request may ask for 1 to {MOST_REPLIES} replies"),
         )?;
         require(
-            self.logprobs.is_none_or(|count| count <= MOST_LOGPROBS),
-            format_args!("at most {MOST_LOGPROBS} of the likeliest tokens can be listed"),
+            self.logprobs.is_none_or(|count| count <= Request::MOST_LOGPROBS),
+            format_args!(
+                "at most {} of the likeliest tokens can be listed",
+                Request::MOST_LOGPROBS
+            ),
         )?;
         self.logit_bias.iter().try_for_each(|&(token, bias)| {
             served.check_token(token)?;

@@ -97,15 +97,16 @@ impl Setup {
 
         let fair_rows = options.step_rows.map_or(rows.min(FAIR_STEP_ROWS), |_| rows);
         self.settings.max_rows = fair_rows;
+        let context_within = |most| options.context.unwrap_or(wanted.min(most));
         for context in [FAIR_CONTEXT, LEAST_DEFAULT_CONTEXT] {
-            self.settings.context = options.context.unwrap_or(wanted.min(context));
+            self.settings.context = context_within(context);
             let hosted = first_passing(parts, |hosted| self.host(hosted));
             if self.host(hosted) {
                 break;
             }
         }
         // Larger steps make windows take more, so they come after a fair context.
-        if self.context() >= options.context.unwrap_or(wanted.min(FAIR_CONTEXT)) {
+        if self.context() >= context_within(FAIR_CONTEXT) {
             self.settings.max_rows = rows;
         }
         while self.step_rows() > fair_rows && !self.fits_with_margin() {

@@ -7,7 +7,7 @@ use std::{cell::LazyCell, rc::Rc};
 
 use super::{
     Job, Team,
-    products::{Assignment, Class, Operands, Visit},
+    products::{Assignment, Class, Operands, SORTED_BLOCKS, Visit},
     ring::Ring,
     share::{Reader, Share},
     warp_sums::{GROUP, PlainSums, UnitSums, WarpSums},
@@ -21,9 +21,6 @@ use crate::{
     },
     weights::layout::{TILE, WARP},
 };
-
-/// Blocks that share one expert's visits.
-const SORTED_BLOCKS: usize = 4;
 
 /// About as many warps as it takes to keep a large device busy to the end of a launch.
 const BUSY_WARPS: usize = 12_000;

@@ -8,6 +8,9 @@ use crate::{
     weights::{Stack, layout::STRIP},
 };
 
+/// Blocks that share one expert's visits.
+pub const SORTED_BLOCKS: usize = 4;
+
 /// One product in a launch.
 #[derive(Clone, Copy)]
 pub struct Operands {

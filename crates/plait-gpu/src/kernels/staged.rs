@@ -4,7 +4,7 @@ use std::array;
 
 use super::{
     Job, Team, load_piece,
-    products::{Assignment, Class, Operands, Visit},
+    products::{Assignment, Class, Operands, SORTED_BLOCKS, Visit},
     share::{PIECES, Reader},
     sums::{Factors, Sums, Tile},
     work,
@@ -21,8 +21,6 @@ use crate::{
 const THREADS: usize = 256;
 /// Each warp unpacks one tile.
 const OUTPUTS: usize = THREADS / WARP * TILE;
-/// Blocks that share one expert's visits.
-const SORTED_BLOCKS: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Tiling {
